@@ -1,0 +1,382 @@
+"""Attention and sparse products on graphs, in plain torch.
+
+The first part defines graph attention in a few lines. The rest computes the same numbers
+on tens of millions of edges, and can be skipped on a first reading.
+
+In every matrix, row v lists the neighbours u that v listens to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, reduce
+from itertools import accumulate, pairwise
+from operator import add, matmul
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Relation = tuple[str, str, str]  # source type, name, target type
+Features = Tensor | sp.csr_array  # (N, width)
+
+# ---------------------------------------------------------------- Attention, plainly
+
+
+def edge_softmax(e: Tensor, v: Tensor, num_nodes: int) -> Tensor:
+    """Softmax of the edge scores e (E, K) over the edges that share a receiver v (E,)."""
+    zeros = e.new_zeros(num_nodes, e.shape[1])
+    # Each node subtracts its own maximum: a global one could round all its edges to 0.
+    top = zeros.scatter_reduce(0, v[:, None].expand_as(e), e.detach(), "amax", include_self=False)
+    weight = (e - top[v]).exp()
+    return weight / zeros.index_add(0, v, weight)[v]
+
+
+def attention_weights(v: Tensor, u: Tensor, s: Tensor, t: Tensor, slope: float) -> Tensor:
+    """α_vu = softmax over v's neighbours u of LeakyReLU(s_u + t_v), for each edge and head."""
+    return edge_softmax(F.leaky_relu(s[u] + t[v], slope), v, len(t))  # (E, K)
+
+
+def plain_attention(v: Tensor, u: Tensor, h: Tensor, s: Tensor, t: Tensor, slope: float) -> Tensor:
+    """o_v = Σ_u α_vu·h_u, from values h (N, K, d), sender scores s (N, K), receiver scores t (M, K)."""
+    messages = attention_weights(v, u, s, t, slope)[:, :, None] * h[u]  # (E, K, d): 5 GB on DBLP
+    return h.new_zeros(len(t), *h.shape[1:]).index_add(0, v, messages)  # (M, K, d)
+
+
+# ---------------------------------------------------------------- Typed graphs as matrices
+
+
+def number_nodes(num_nodes: Mapping[str, int]) -> dict[str, Tensor]:
+    """Give every node one number, type after type."""
+    bounds = pairwise(accumulate(num_nodes.values(), initial=0))
+    return {t: torch.arange(*span) for t, span in zip(num_nodes, bounds, strict=True)}
+
+
+def undirected(edge_index_dict: Mapping[Relation, Tensor], num_nodes: Mapping[str, int]) -> sp.csr_array:
+    """The 0/1 matrix over all nodes, numbered by `number_nodes`, with each edge both ways."""
+    nodes, n = number_nodes(num_nodes), sum(num_nodes.values())
+    ends = [torch.stack([nodes[a][e[0].cpu()], nodes[b][e[1].cpu()]]) for (a, _, b), e in edge_index_dict.items()]
+    v, u = torch.cat([torch.zeros(2, 0, dtype=torch.long), *ends], 1).int().numpy()
+    one_way = sp.csr_array((np.ones(len(v), bool), (v, u)), shape=(n, n))
+    return (one_way + one_way.T).astype(np.int64)
+
+
+# ---------------------------------------------------------------- Products with constant matrices
+
+
+class Matrix:
+    """A constant matrix, for `matrix @ x` on x's device with a gradient for x.
+
+    It equals `torch.sparse.mm`, but `embedding_bag` computes the product twice as fast, and the
+    gradient is the same call on the transpose, which is made once.
+    """
+
+    def __init__(self, matrix: Features) -> None:
+        self.shape = matrix.shape
+        filled = int(matrix.count_nonzero()) if isinstance(matrix, Tensor) else matrix.nnz
+        dense = filled > 0.3 * self.shape[0] * self.shape[1]  # where a dense product wins
+        if isinstance(matrix, Tensor):
+            matrix = matrix.detach() if dense else sp.csr_array(matrix.numpy(force=True))
+        else:
+            matrix = torch.from_numpy(matrix.toarray()) if dense else sp.csr_array(matrix)
+        self.matrix = matrix
+        self._placed: dict[tuple[Any, ...], Any] = {}
+
+    def __matmul__(self, x: Tensor) -> Tensor:
+        return _Product.apply(self, x)
+
+    def times(self, x: Tensor, transpose: bool) -> Tensor:
+        if isinstance(self.matrix, Tensor):
+            self.matrix = self.matrix.to(x)
+            return (self.matrix.T if transpose else self.matrix) @ x
+        key = (x.device, x.dtype, transpose)
+        if key not in self._placed:
+            csr = self.matrix.T.tocsr() if transpose else self.matrix
+            columns, starts = (torch.from_numpy(a).to(x.device) for a in (csr.indices, csr.indptr[:-1]))
+            self._placed[key] = columns, starts, torch.from_numpy(csr.data).to(x)
+        columns, starts, values = self._placed[key]
+        return F.embedding_bag(columns, x.detach().contiguous(), starts, mode="sum", per_sample_weights=values)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrix: Matrix, x: Tensor) -> Tensor:
+        ctx.matrix = matrix
+        return matrix.times(x, transpose=False)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.matrix.times(g, transpose=True)
+
+
+class SumOfProducts:
+    """A₁·A₂·… + B₁·B₂·… + …, kept as its sparse factors, which are far smaller than the result."""
+
+    BLOCK = 2**22  # entries worked out at a time
+
+    def __init__(self, terms: Sequence[Sequence[sp.csr_array]]) -> None:
+        self.terms = [self._shorten(list(factors)) for factors in terms]
+        self.shape = terms[0][0].shape[0], terms[0][-1].shape[1]
+
+    def _shorten(self, factors: list[sp.csr_array]) -> list[sp.csr_array]:
+        """Multiply cheap neighbours first: AP·PT·TP·PA becomes (AP·PT)·(TP·PA)."""
+        while len(factors) > 2:
+            work = [np.diff(b.indptr)[a.indices].sum(dtype=float) for a, b in pairwise(factors)]
+            i = int(np.argmin(work))
+            if work[i] > self.BLOCK:
+                break
+            factors[i : i + 2] = [factors[i] @ factors[i + 1]]
+        return factors
+
+    def rows(self, index: np.ndarray | slice) -> sp.csr_array:
+        """These rows of the result."""
+        return reduce(add, (reduce(matmul, rest, first[index]) for first, *rest in self.terms))
+
+    def row_sums(self) -> np.ndarray:
+        """The result times a vector of ones, in floating point, which cannot wrap round."""
+        return reduce(add, map(_row_sums, self.terms))
+
+    @cached_property
+    def row_bounds(self) -> np.ndarray:
+        """For each row, a bound on the entries held while it is worked out."""
+        prefixes = (term[: i + 1] for term in self.terms for i in range(len(term)))
+        return reduce(add, (np.minimum(_row_sums(p), p[-1].shape[1]) for p in prefixes))
+
+    def blocks(self, index: np.ndarray | None = None) -> Iterator[sp.csr_array]:
+        """Rows `index` (default: all) of the result, a few at a time."""
+        index = np.arange(self.shape[0]) if index is None else index
+        cuts = np.flatnonzero(np.diff(self.row_bounds[index].cumsum() // self.BLOCK)) + 1
+        return map(self.rows, np.split(index, cuts))
+
+    @cached_property
+    def _matrices(self) -> list[list[Matrix]]:
+        return [[Matrix(factor) for factor in term] for term in self.terms]
+
+    def __matmul__(self, x: Tensor) -> Tensor:
+        """A·(B·x): the product with x, without ever forming A·B."""
+        return reduce(add, (reduce(lambda y, m: m @ y, term[::-1], x) for term in self._matrices))
+
+
+def _row_sums(factors: Sequence[sp.csr_array]) -> np.ndarray:
+    return reduce(lambda y, m: m @ y, factors[::-1], np.ones(factors[-1].shape[1]))
+
+
+def keep_largest(matrix: sp.csr_array, k: int, rng: np.random.Generator) -> sp.csr_array:
+    """Each row's k largest whole numbers. Ties are drawn by lot, so low columns gain nothing."""
+    keep = np.ones(matrix.nnz, bool)
+    for row in np.flatnonzero(np.diff(matrix.indptr) > k):
+        start, stop = matrix.indptr[row : row + 2]
+        lots = matrix.data[start:stop] + rng.random(stop - start)
+        keep[start + np.argpartition(lots, -k)[:-k]] = False
+    starts = np.r_[0, np.minimum(np.diff(matrix.indptr), k).cumsum()].astype(matrix.indptr.dtype)
+    return sp.csr_array((matrix.data[keep], matrix.indices[keep], starts), shape=matrix.shape)
+
+
+# ---------------------------------------------------------------- Attention, block by block
+
+
+class Graph:
+    """Who listens to whom, laid out for `attend`.
+
+    Rows of similar degree are stacked into dense blocks of column numbers, and short rows are
+    padded with a dummy column. Inside a block, the edge softmax is then the ordinary softmax.
+    """
+
+    CPU_BLOCK, GPU_BLOCK = 2**18, 2**24  # scores in a block: a CPU wants them to stay in its cache
+
+    def __init__(self, matrix: sp.csr_array, symmetric: bool = False) -> None:
+        self.pattern = sp.csr_array((np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr), matrix.shape)
+        self.shape, self.symmetric = matrix.shape, symmetric
+        self._layouts: dict[tuple[torch.device, int], tuple[list[tuple[Tensor, Tensor]], Tensor]] = {}
+
+    @cached_property
+    def _transpose(self) -> Graph:
+        return Graph(self.pattern.T.tocsr())
+
+    @property
+    def T(self) -> Graph:
+        return self if self.symmetric else self._transpose
+
+    def layout(self, device: torch.device, heads: int) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
+        """Blocks of rows (R,) with their columns (R, W), and each row's place once they are joined."""
+        if (device, heads) not in self._layouts:
+            size = (self.CPU_BLOCK if device.type == "cpu" else self.GPU_BLOCK) // heads
+            degree = np.diff(self.pattern.indptr)
+            order = np.argsort(-degree, kind="stable")
+            blocks, left = [], order[: np.count_nonzero(degree)]
+            while len(left):
+                width = int(degree[left[0]])
+                padding = np.cumsum(width - degree[left[: max(1, size // width)]])
+                rows, left = np.split(left, [np.searchsorted(padding, size // 16, "right")])
+                columns = np.full((len(rows), width), self.shape[1], np.int32)
+                columns[np.arange(width) < degree[rows, None]] = self.pattern[rows].indices
+                blocks.append((torch.from_numpy(rows).to(device), torch.from_numpy(columns).to(device)))
+            # Rows without edges all take the place just after the last block.
+            place = np.minimum(np.argsort(order), np.count_nonzero(degree))
+            self._layouts[device, heads] = blocks, torch.from_numpy(place).to(device)
+        return self._layouts[device, heads]
+
+
+def attend(graph: Graph, h: Tensor, s: Tensor, t: Tensor, slope: float, dropout: float = 0.0) -> Tensor:
+    """`plain_attention` without its E×d messages, and with no per-edge tensor kept for the gradient.
+
+    With o_v = Σ_u α_vu·h_u, let g_v be the gradient that arrives at o_v, c_v = g_v·o_v, and
+    q_vu be α_vu times the LeakyReLU's slope at that edge. Softmax's derivative gives the edge's
+    input s_u + t_v the gradient q_vu·(g_v·h_u − c_v). Summed over a node's edges, that is
+
+        ∂t_v = g_v·(Σ_u q_vu·h_u) − c_v·Σ_u q_vu
+        ∂s_u = h_u·(Σ_v q_vu·g_v) − Σ_v q_vu·c_v
+        ∂h_u = Σ_v α_vu·g_v
+
+    No dot product is left on an edge: every sum is a sparse product. The forward pass takes
+    the sums over u. The backward pass takes those over v on the transposed graph, where it
+    recomputes α from two numbers a node.
+
+    Dropout must drop the same edges on both graphs. So each node draws a lot, and an edge is
+    dropped by the sum of its two lots modulo 1, which is independent for any two edges.
+    """
+    if slope <= 0:
+        raise ValueError("the LeakyReLU's slope must be above 0")  # or padding would get weight
+    return _Attend.apply(graph, h, s, t, slope, dropout)
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: Graph, h: Tensor, s: Tensor, t: Tensor, slope: float, p: float) -> Tensor:
+        blocks, place = graph.layout(h.device, h.shape[1])
+        learning = any(ctx.needs_input_grad)
+        s_, t_, h_ = _by_head(s, -torch.inf), _by_head(t), _table(h)  # the dummy column gets α = 0
+        lots = (torch.rand_like(s_), torch.rand_like(t_)) if p else ()
+        o, qh, q_sum, top, peak = ([] for _ in range(5))  # type: ignore[var-annotated]
+        for rows, columns in blocks:
+            index = columns.long()
+            e = F.leaky_relu_(_gather(s_, index).add_(t_[:, rows, None]), slope)  # (K, R, W)
+            alpha = e.softmax(2)
+            keep = _keep(p, _gather(lots[0], index) + lots[1][:, rows, None]) if p else None
+            o.append(_product(alpha, keep, columns, h_))  # (R, K, d)
+            if learning:
+                q = torch.ops.aten.leaky_relu_backward(alpha, e, slope, True)
+                qh.append(_product(q, keep, columns, h_))
+                q_sum.append(q.sum(2).T)
+                # α_vu = exp(e_vu − top_v)·peak_v, from the row's largest e and largest α.
+                top.append(e.amax(2).T)
+                peak.append(alpha.amax(2).T)
+        out = _join(o, place, h)
+        if learning:
+            ctx.constants = graph, slope, p, lots
+            ctx.save_for_backward(h, s, t, out, _join(qh, place, h), *(_join(x, place, s) for x in (q_sum, top, peak)))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        graph, slope, p, lots = ctx.constants
+        h, s, t, out, qh, q_sum, top, peak = ctx.saved_tensors
+        c = (g * out).sum(2)  # (M, K)
+        dt = (g * qh).sum(2) - c * q_sum
+
+        blocks, place = graph.T.layout(h.device, h.shape[1])
+        s_, t_, top_ = _by_head(s), _by_head(t), _by_head(top, torch.inf)
+        g_, c_ = _table(g * peak[:, :, None]), _by_head(c * peak)  # peak_v is applied here, once a node
+        dh, qg, qc = [], [], []
+        for rows, columns in blocks:
+            index = columns.long()
+            e = F.leaky_relu_(_gather(t_, index).add_(s_[:, rows, None]), slope)  # (K, R, W)
+            alpha = (e - _gather(top_, index)).exp_()
+            q = torch.ops.aten.leaky_relu_backward(alpha, e, slope, True)
+            keep = _keep(p, _gather(lots[1], index) + lots[0][:, rows, None]) if p else None
+            dh.append(_product(alpha, keep, columns, g_))
+            qg.append(_product(q, keep, columns, g_))
+            qc.append(_gather(c_, index).mul_(q).sum(2).T)
+        ds = (h * _join(qg, place, h)).sum(2) - _join(qc, place, s)
+        return None, _join(dh, place, h), ds, dt, None, None
+
+
+def _by_head(x: Tensor, dummy: float = 0.0) -> Tensor:
+    """(N, K) → (K, N + 1), with a value for the dummy column."""
+    return F.pad(x.detach().T, (0, 1), value=dummy).contiguous()
+
+
+def _table(h: Tensor) -> list[Tensor]:
+    """(N, K, d) → slices of ((N + 1)·K, 32): narrow tables stay in cache, and are a quarter faster."""
+    return [torch.cat([x, x.new_zeros(1, *x.shape[1:])]).flatten(0, 1) for x in h.detach().split(32, 2)]
+
+
+def _gather(x: Tensor, index: Tensor) -> Tensor:
+    """x[:, index], (K, R, W), written so that it runs on every core."""
+    return x[:, None].expand(-1, len(index), -1).gather(2, index.expand(len(x), -1, -1))
+
+
+def _keep(p: float, lots: Tensor) -> Tensor:
+    return lots.frac_().ge_(p).div_(1 - p)
+
+
+def _product(weights: Tensor, keep: Tensor | None, columns: Tensor, table: list[Tensor]) -> Tensor:
+    """Σ_w weights[k, r, w]·h[columns[r, w], k]: (R, K, d)."""
+    heads, rows, _ = weights.shape
+    weights = (weights if keep is None else weights * keep).flatten(0, 1)
+    if heads > 1:  # K heads are one head on a graph with K copies of each node
+        head = torch.arange(heads, dtype=columns.dtype, device=columns.device)
+        columns = (columns * heads + head[:, None, None]).flatten(0, 1)
+    parts = [F.embedding_bag(columns, part, mode="sum", per_sample_weights=weights) for part in table]
+    return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).view(heads, rows, -1).transpose(0, 1)
+
+
+def _join(blocks: list[Tensor], place: Tensor, like: Tensor) -> Tensor:
+    """Put the blocks' rows back in the graph's order, with zeros for rows without edges."""
+    return torch.cat([*blocks, like.new_zeros(1, *like.shape[1:])]).index_select(0, place)
+
+
+# ---------------------------------------------------------------- Doing less
+
+
+def receptive_field(matrix: sp.csr_array, nodes: np.ndarray, layers: int) -> tuple[np.ndarray, list[Graph]]:
+    """The part of a graph that decides the output for `nodes` after so many layers.
+
+    Returns the nodes to feed in, and a graph for each layer. Nodes are ordered by their distance
+    from `nodes`, so each layer's outputs are the first rows of its inputs.
+    """
+    order, sizes = nodes, [len(nodes)]
+    for _ in range(layers):
+        new = np.zeros(matrix.shape[1], bool)
+        new[matrix[order].indices] = True
+        new[order] = False
+        order = np.r_[order, np.flatnonzero(new)]
+        sizes.insert(0, len(order))
+    ordered = matrix[order][:, order]
+    graphs = {(m, n): Graph(ordered[:m, :n]) for n, m in set(pairwise(sizes))}
+    return order, [graphs[m, n] for n, m in pairwise(sizes)]
+
+
+def needed_rows(first: sp.csr_array, second: sp.csr_array, nodes: np.ndarray) -> tuple[Matrix, Matrix]:
+    """The parts of two matrices that decide rows `nodes` of second·f(first·x)."""
+    second = second[nodes]
+    read = np.flatnonzero(np.bincount(second.indices[second.data != 0], minlength=1))
+    return Matrix(first[read]), Matrix(second[:, read])
+
+
+class Plans:
+    """Remembers what was prepared for the last few sets of nodes, since every epoch asks again."""
+
+    def __init__(self, prepare: Callable[[np.ndarray], Any]) -> None:
+        self.prepare, self.known = prepare, dict[bytes, Any]()
+
+    def __getitem__(self, nodes: Tensor) -> Any:
+        index = nodes.numpy(force=True).astype(np.int64)
+        if (key := index.tobytes()) not in self.known:
+            if len(np.unique(index)) < len(index):
+                raise ValueError("a node is asked for twice")
+            self.known = dict(list(self.known.items())[-2:]) | {key: self.prepare(index)}
+        return self.known[key]
+
+
+def dropout(x: Tensor, p: float, training: bool) -> Tensor:
+    """`F.dropout` with p rounded down to 256ths: on a CPU, random bytes are far cheaper than floats."""
+    if not training or p == 0 or x.device.type != "cpu":
+        return F.dropout(x, p, training)
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(x.numel() // 8 + 1)
+    cut = int(p * 256)
+    keep = torch.from_numpy((bits.view(np.uint8)[: x.numel()] >= cut).view(np.uint8)).view(x.shape)
+    return x * keep.to(x.dtype).mul_(256 / (256 - cut))
