@@ -1,0 +1,230 @@
+"""The named datasets: where they come from, their meta-paths, and the settings that suit them."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from data import HeteroGraph, InputError, toy_graph
+from graph_files import cache_folder, read_graph
+from run_config import Config
+
+TIMEOUT = 30  # seconds of silence after which a source is given up
+DRIVE = "https://drive.usercontent.google.com/download?id={}&confirm=t"
+GITHUB = "https://raw.githubusercontent.com/"
+MIRROR = GITHUB + "Gcjh/HP-HGCL/e477d14d5162e890e0a6901baac36e0ed4cafda6/data/{file}"
+PSHGCN = GITHUB + "ivam-he/PSHGCN/f87406ce56ba3780d19aa540d3d1081ff085cca5/hgb-lp/data/LastFM/{file}"
+MUSDAC = GITHUB + "PKUterran/MuSDAC/e42845e18630958590d967b308f84dc5f551015e/data/{file}"
+HGB_NODES = "https://drive.google.com/drive/folders/10-pf2ADCjq_kpJKFHHLHxr_czNNCJ3aX"
+HGB_LINKS = "https://drive.google.com/drive/folders/1RNOPAQ_jrHlNWMhfNT4wqclnW_O1PqYL"
+MUSDAC_PAGE = "https://github.com/PKUterran/MuSDAC"
+HGB_TERMS = "From HGB (Lv et al., KDD 2021). No licence is stated: ask its makers before any use but research."
+MUSDAC_TERMS = "From MuSDAC (Yang et al., IJCAI 2020). No licence is stated: ask its makers before any use but research."
+
+
+@dataclass(frozen=True)
+class Dataset:
+    place: str  # its zip or folder in the data folder
+    files: dict[str, str]  # name → SHA-256, empty where it is unknown
+    sources: tuple[str, ...]  # tried in order
+    page: str  # for a download by hand
+    terms: str
+    letters: str = ""  # the paper's letter for each node type, in the files' order
+    paper: dict[str, dict[str, float]] = field(default_factory=dict)  # the published scores, by model
+
+
+def _sums(text: str) -> dict[str, str]:
+    return {name: checksum.strip("?") for checksum, name in map(str.split, text.strip().splitlines())}
+
+
+DATASETS = {
+    "imdb": Dataset(
+        "IMDB.zip", _sums("dc98438c28f738ab1e7ba07aaeca4fc2e035d837b7bb3955fdd4f61f14dd81e1 IMDB.zip"),
+        (DRIVE.format("18qXmmwKJBrEJxVQaYwKTL3Ny3fPqJeJ2"), MIRROR), HGB_NODES, HGB_TERMS, "MDAK",
+        {"hagnn": {"macro_f1": 0.6557, "micro_f1": 0.6862}},
+    ),
+    "dblp": Dataset(
+        "DBLP.zip", _sums("0d3ea4a74399f9cd3e83af206e8e0b67e1844fe2c8463b424189884dd58ad7c8 DBLP.zip"),
+        (DRIVE.format("1fLLoy559V7jJaQ_9mQEsC06VKd6Qd3SC"), MIRROR), HGB_NODES,
+        "From HGB (Lv et al., KDD 2021), labelled by Jing Gao and Yizhou Sun. "
+        "Academic and educational use only, and no redistribution.", "APTC",
+        {"hagnn": {"macro_f1": 0.9506, "micro_f1": 0.9540, "nmi": 0.8351, "ari": 0.8851}},
+    ),
+    "acm": Dataset(
+        "ACM.zip", _sums("787766fef7526310321b8ac94eb220209c0876a536f6603640d812220ca62134 ACM.zip"),
+        (DRIVE.format("1xbJ4QE9pcDJOcALv7dYhHDCPITX2Iddz"), MIRROR), HGB_NODES, HGB_TERMS, "PAST",
+    ),
+    "freebase": Dataset(
+        "Freebase.zip", _sums("? Freebase.zip"),
+        (DRIVE.format("1vw-uqbroJZfFsWpriC1CWbtHCJMGdWJ7"),), HGB_NODES, HGB_TERMS, "BFMSPLOU",
+        {"hagnn": {"macro_f1": 0.4957, "micro_f1": 0.6631}},
+    ),
+    "lastfm": Dataset(
+        "LastFM", _sums("""
+        e33de4b55db2a3fec85e48a1cec1ce94fccec3039cc973d55a2e8b7b7858f48e LastFM_ini_0_label.txt
+        139eca58e603384fa36bdc2a26fdcf2bb16d603b699c2266352516d1aae3e916 info.dat
+        1f9de21a1cb7d9f2a4ef281bca06148fd1f04fe9d54e3702fb31c6db2963f0a6 link.dat
+        3258374c070b65072de06219ae89233d6830d3b3547c6ea9b45975a2051e066b link.dat.test
+        8121a005181538ce9cda4668b6e1ff93ea30249fd1a64c4f655a88c94abef601 node.dat
+        """),
+        (PSHGCN,), HGB_LINKS, "From HetRec 2011 (Cantador et al.) through HGB. Non-commercial use only.", "UAT",
+        {"hagnn": {"roc_auc": 0.6733, "mrr": 0.8684}},
+    ),
+    "pubmed": Dataset(
+        "PubMed.zip", _sums("? PubMed.zip"),
+        (DRIVE.format("1hJHKN5SW8Fv61GRF3Adr6MPOpNA5j0YI"),), HGB_LINKS,
+        "Made for HNE (Yang et al.). " + HGB_TERMS, "GDCS",
+        {"hagnn": {"roc_auc": 0.8400, "mrr": 0.9463}},
+    ),
+    "acm-1500": Dataset(
+        "acm-1500", _sums("""
+        3510298de89e9a8e0096d5c937de4d860d82c8316c1783f18c0efafe74176eba acm_4_1500_a.content
+        e96dd91ff7d121a1f646e924a4cbf7d1f2f78c4a363b2ea7de5fd57ea9fed3b0 acm_4_1500_a_meta_1.cites
+        8b0d0e1f1709b784aebf5e148cec3dcf82ca1c96a1125ea6e1ddcc81c0143eaa acm_4_1500_a_meta_2.cites
+        b5bbf252868556c21acd07686e26c36152e7251cb329acdd262b5cdb9fb019c4 acm_4_1500_a_meta_3.cites
+        """),
+        (MUSDAC,), MUSDAC_PAGE, MUSDAC_TERMS,
+        paper={"msgcn-degree": {"accuracy": 0.8594}, "msgcn-mean": {"accuracy": 0.8695}},
+    ),
+    "dblp-1500": Dataset(
+        "dblp-1500", _sums("""
+        884ec01e78d43553214af277cf31f1aa97d2b75b57c05e01899ae6c208477ae3 dblp_4_1500_a.content
+        99ea5de681bce5061e2ed872d9358c08ec0f4ed609feec550ae08efcbf9ed00a dblp_4_1500_a_meta_1.cites
+        40d9f4990654c7c0f3640864a04e0bc4971d365f64cef7020ee8ef3408049296 dblp_4_1500_a_meta_2.cites
+        955f45b442056329b9558111b22c6fa429d5b4ae402d8043ed681e7a598ee833 dblp_4_1500_a_meta_3.cites
+        """),
+        (MUSDAC,), MUSDAC_PAGE, MUSDAC_TERMS + " DBLP's data is for academic and educational use only.",
+        paper={"msgcn-degree": {"accuracy": 0.9096}, "msgcn-mean": {"accuracy": 0.8203}},
+    ),
+    "aminer-1500": Dataset(
+        "aminer-1500", _sums("""
+        ? am_4_1500_a.content
+        f7f8d0c0de2cc0668b622f26f66b81328889f1f1eab26272a4890a068f1be5e2 am_4_1500_a_meta_1.cites
+        c850fc0719a1edc73ab8fc14bf677f7799d9d01b3553f74c5d48b2ef0b3c626d am_4_1500_a_meta_2.cites
+        1bcd20d16b86f002fc6dfbfe32c68de3432c34c42039f8f70f81b9e066db5a21 am_4_1500_a_meta_3.cites
+        """),
+        (MUSDAC,), MUSDAC_PAGE, MUSDAC_TERMS,
+        paper={"msgcn-degree": {"accuracy": 0.9277}, "msgcn-mean": {"accuracy": 0.9327}},
+    ),
+}  # fmt: skip
+
+# A run takes every row that fits its model, preset, and task or dataset, top down; flags come last.
+# The tuned rows were chosen on validation scores.
+PRESETS: dict[str, dict[str, Any]] = {
+    # Meta-paths from Table XII. ACM has no row there: PAP is strong and PSP weak, as §V-G advises.
+    "hagnn * imdb": dict(metapaths="AMDMA,AMA,KMAMK,KMK"),
+    "hagnn * dblp": dict(metapaths="APTPA,APA,PAP,PTP"),
+    "hagnn * acm": dict(metapaths="PAP,PSP"),
+    "hagnn * freebase": dict(metapaths="MBOM,MBOBUM"),
+    "hagnn * lastfm": dict(metapaths="UAU,AUA,TAT"),
+    "hagnn * pubmed": dict(metapaths="GSDG,GCG,CGDC,CSDC"),
+
+    "hagnn tuned link": dict(inter_layers=2, stop_on="score"),
+    "hagnn tuned imdb": dict(inter_layers=4, unit_logits=True, positive_weight=2.0),
+    "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", features="ids"),
+
+    # The authors' output layer counts as one more inter-type layer.
+    "hagnn paper *": dict(head_dim=64, inter_layers=3, delta="softmax", attention_dropout=0.5, lr=5e-4, average=0.0, epochs=300),
+    "hagnn paper classify": dict(unit_logits=True),
+    "hagnn paper link": dict(features="ids", slope=0.01, inter_layers=2),
+    "hagnn paper dblp": dict(features="target"),
+    "hagnn paper imdb": dict(inter_layers=6, slope=0.1, lr=1e-3, weight_decay=2e-4),
+    "hagnn paper lastfm": dict(heads=2, inter_layers=3),
+
+    "msgcn tuned *": dict(lr=1e-2, weight_decay=5e-4, epochs=500, patience=100, degree_shares=True),
+    "msgcn tuned link": dict(stop_on="score", weight_decay=0.0),
+    "msgcn paper *": dict(hidden=16, weight_decay=5e-4, epochs=1000, patience=1000, average=0.0, row_normalize=True),
+}  # fmt: skip
+
+
+def configure(graph: HeteroGraph, **given: Any) -> Config:
+    """The full settings of a run on this graph, from those that the user gave."""
+    base = Config(**given)
+    task = base.task
+    if task == "auto":
+        task = "link" if base.link or (graph.link and not graph.target) else "classify"
+    if base.link and task != "link":
+        raise InputError(f"--link does not go with --task {task}")
+    if task == "inductive" and base.model != "msgcn":
+        raise InputError("--task inductive needs --model msgcn: HAGNN's paper has no method for new nodes")
+    preset: dict[str, Any] = {}
+    for key, row in PRESETS.items():
+        model, name, scope = key.split()
+        if model == base.model and name in ("*", base.preset) and scope in ("*", task, base.dataset.lower()):
+            preset |= row
+    return Config(**preset | given | {"task": task})
+
+
+def paper_scores(config: Config) -> dict[str, float]:
+    """What the paper reports for this model and dataset, if it does."""
+    dataset = DATASETS.get(config.dataset.lower())
+    if not dataset or config.task == "inductive" or config.variant != "full" or config.merge:
+        return {}
+    return dataset.paper.get(f"msgcn-{config.fusion}" if config.model == "msgcn" else config.model, {})
+
+
+def load(name: str, data_dir: Path | None = None, say: Callable[[str], None] = print) -> HeteroGraph:
+    """The dataset with this name or path. A named one that is missing is downloaded."""
+    if name.lower() == "toy":
+        return toy_graph()
+    data_dir = data_dir or Path(os.environ.get("HAGNN_DATA") or cache_folder() / "data")
+    if dataset := DATASETS.get(name.lower()):
+        path = _find(dataset, data_dir) or download(dataset, data_dir, say)
+    elif not name or not ((path := Path(name).expanduser()).exists() or (path := _find_unlisted(name, data_dir)).exists()):
+        raise InputError(f"{name!r} is not a folder, a zip or a known dataset: toy, {', '.join(DATASETS)}")
+    say(f"reading {path}")
+    graph = read_graph(path)
+    if list(graph.num_nodes) == ["node"] and graph.num_nodes["node"] in (1496, 1500) and not graph.split:
+        # MSGCN's sets, by name or by path, take the split of the authors' code.
+        bounds = {"train": (0, 140), "val": (200, 500), "test": (500, 1496)}
+        graph = replace(graph, split={part: torch.arange(*span) for part, span in bounds.items()})
+    return graph
+
+
+def _find(dataset: Dataset, data_dir: Path) -> Path | None:
+    stem = dataset.place.removesuffix(".zip")
+    names = [stem + middle + end for middle in ("", "_ini") for end in (".zip", "")]
+    return next((path for name in names if (path := _find_unlisted(name, data_dir)).exists()), None)
+
+
+def _find_unlisted(name: str, data_dir: Path) -> Path:
+    matches = (p for p in sorted(data_dir.glob("*")) if p.name.lower() in (name.lower(), name.lower() + ".zip"))
+    return next(matches, data_dir / name)
+
+
+def download(dataset: Dataset, data_dir: Path, say: Callable[[str], None]) -> Path:
+    """Fetch the dataset from the first source that works. Nothing appears until all is checked."""
+    from http.client import HTTPException  # slow to import, and seldom needed
+    from urllib.request import urlopen
+
+    say(f"Terms of use: {dataset.terms}")
+    target, failures = data_dir / dataset.place, []
+    for source in dataset.sources:
+        try:
+            data_dir.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".download-", dir=data_dir) as scratch:
+                staged = Path(scratch, dataset.place)
+                for name, checksum in dataset.files.items():
+                    say(f"downloading {(url := source.format(file=name))}")
+                    path = staged if name == dataset.place else staged / name
+                    path.parent.mkdir(exist_ok=True)
+                    with urlopen(url, timeout=TIMEOUT) as response, path.open("wb") as file:  # it verifies TLS
+                        shutil.copyfileobj(response, file)
+                    if checksum and hashlib.sha256(path.read_bytes()).hexdigest() != checksum:
+                        raise InputError(f"{name} has the wrong checksum")
+                if not all(dataset.files.values()):
+                    read_graph(staged, cache=False)
+                return staged.replace(target)
+        except (OSError, HTTPException, InputError) as error:
+            failures.append(f"  {source.format(file='')}: {error}")
+    folder = data_dir if dataset.place in dataset.files else target
+    advice = f"Fetch {', '.join(dataset.files)} by hand from {dataset.page} into {folder}"
+    raise InputError("\n".join([f"could not download {dataset.place}:", *failures, advice]))

@@ -1,0 +1,201 @@
+"""Reads a user's own graph from CSV files. docs/your-graph.md describes the layout."""
+
+from __future__ import annotations
+
+import csv
+import math
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from data import HeteroGraph, InputError
+
+File = Path | zipfile.Path
+SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+COMMA_NUMBER = re.compile(r"[-+]?\d+([,.]\d+)*,\d+(\.\d+)?([eE][-+]?\d+)?")
+
+
+def read_lines(file: File) -> Iterator[str]:
+    try:
+        with file.open("r", encoding="utf-8-sig", newline="") as text:
+            yield from text
+    except UnicodeDecodeError:
+        lines = file.read_bytes().decode(errors="replace").partition("\ufffd")[0].count("\n")
+        raise InputError(f"{file}, line {lines + 1}: the text is not UTF-8; save the file as UTF-8") from None
+
+
+def _rows(file: File, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with its line number."""
+    reader = csv.reader(read_lines(file), delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        for row in reader:
+            if any(cells := list(map(str.strip, row))):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise InputError(f"{file}, line {reader.line_num}: a quote is misplaced or left open ({error})") from None
+
+
+def read_table(file: File, notes: list[str]) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+    """The header, and the rows under it with their line numbers, each as wide as the header."""
+    start = [re.sub(r'"[^"]*"', "", line) for line in islice(filter(str.strip, read_lines(file)), 20)]
+    # The separator is the one on most lines. Commas lose a tie, since they also stand in numbers.
+    separator = max("\t;,|", key=lambda c: (n := sum(c in line for line in start), n == 0 and c == ","))
+    rows = _rows(file, separator)
+    top = list(islice(rows, 6))
+    # A title fills only the first cell of a row, above a wider table.
+    titles = next((i for i, (_, cells) in enumerate(top) if any(cells[1:])), 0)
+    if titles:
+        notes.append(f"{file.name}: the header is taken from line {top[titles][0]}, under a title")
+    header = top[titles][1] if top else []
+
+    def body() -> Iterator[tuple[int, list[str]]]:
+        for line, cells in chain(top[titles + 1 :], rows):
+            if len(cells) != len(header):
+                if any(cells[len(header) :]) or any(header[len(cells) :]):
+                    raise InputError(f"{file}, line {line}: {len(cells)} cells, but the header on line {top[titles][0]} has {len(header)}")
+                cells = (cells + [""] * len(header))[: len(header)]
+            if cells != header:  # files that were joined repeat it
+                yield line, cells
+
+    return header, body()
+
+
+def encode_labels(labels: Sequence[Sequence[str]]) -> dict[str, Any]:
+    """`HeteroGraph`'s fields y, first and classes, from each node's label names."""
+    classes = sorted({c for node in labels for c in node}, key=lambda c: (len(c) if c.isdigit() else math.inf, c))
+    number = {c: i for i, c in enumerate(classes)}
+    y = first = torch.tensor([number[node[0]] if node else -1 for node in labels], dtype=torch.long)
+    if any(len(set(node)) > 1 for node in labels):
+        y = torch.zeros(len(labels), len(classes), dtype=torch.long)
+        y[tuple(torch.tensor([(i, number[c]) for i, node in enumerate(labels) for c in node]).T)] = 1
+    return {"y": y, "first": first, "classes": classes}
+
+
+def _numbers(file: File, column: str, lines: Sequence[int], cells: Sequence[str]) -> np.ndarray | None:
+    """A column's numbers, with NaN in empty cells, or None if it is all text."""
+
+    def fail(i: int, cause: str) -> InputError:
+        return InputError(f"{file}, line {lines[i]}, column {column!r}: {cells[i][:40]!r} {cause}")
+
+    commas = [i for i, cell in enumerate(cells) if "," in cell and COMMA_NUMBER.fullmatch(cell)]
+    if commas and (
+        all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cells[i]) for i in commas)
+        or any("." in cell or cell.count(",") > 1 for cell in cells)
+    ):
+        raise fail(commas[0], "may have a decimal comma or a thousands separator; write numbers as 1234.5")
+    values, text = np.full(len(cells), np.nan), []
+    for i, cell in enumerate(cells):
+        try:
+            values[i] = float(cell.replace(",", ".") if commas else cell.replace("_", "?") or "nan") if cell else np.nan
+        except ValueError:
+            text.append(i)
+    if text and not np.isfinite(values).any():
+        return None
+    if text:
+        if len(text) > np.isfinite(values).sum():
+            raise fail(int(np.isfinite(values).argmax()), "is a number in a column of text; remove the column or the number")
+        raise fail(text[0], "is text in a column of numbers; leave the cell empty if it is unknown")
+    for i in np.flatnonzero(~(np.abs(values) < 1e100)).tolist():
+        if cells[i]:
+            raise fail(i, "is not a finite number below 1e100; leave the cell empty if it is unknown")
+    return None if np.isnan(values).all() else values
+
+
+def _read_nodes(file: File, notes: list[str]) -> dict[str, Any]:
+    """A node file's ids, and whichever of label, split, name and features it has."""
+    header, body = read_table(file, notes)
+    rows, names = list(body), [name.lower() for name in header]
+    lines, columns = [line for line, _ in rows], list(zip(*(cells for _, cells in rows), strict=True))
+    table: dict[str, Any] = {"index": {}, "features": {}, "header": header}
+    if "id" in names[1:] or names[:1] in (["label"], ["split"]):
+        raise InputError(f"{file}: the first column must hold the ids, but it is {header[0]!r}")
+    for line, cells in rows:
+        if not cells[0]:
+            raise InputError(f"{file}, line {line}: the id is empty")
+        if (first := table["index"].setdefault(cells[0], len(table["index"]))) != len(table["index"]) - 1 or lines[first] != line:
+            raise InputError(f"{file}, line {line}: id {cells[0]!r} is already on line {lines[first]}")
+    skipped = []
+    for i, (name, column) in enumerate(zip(names[1:], columns[1:], strict=False), 1):
+        if not any(column):
+            skipped += [name] * bool(name)
+        elif not name or name in names[1:i]:
+            raise InputError(f"{file}: column {i + 1} needs a name of its own in the header")
+        elif name == "label":
+            table[name] = [[c for c in map(str.strip, cell.split("|")) if c] for cell in column]
+            spelling: dict[str, str] = {}
+            for line, c in ((line, c) for line, node in zip(lines, table[name], strict=True) for c in node):
+                if spelling.setdefault(c.lower(), c) != c:
+                    raise InputError(f"{file}, line {line}: labels {c!r} and {spelling[c.lower()]!r} differ only in letter case")
+        elif name == "split":
+            for line, cell in zip(lines, column, strict=True):
+                if cell and cell.lower() not in SPLITS:
+                    raise InputError(f"{file}, line {line}, column 'split': {cell!r} is not train, val, test or empty")
+            parts = np.array([SPLITS.get(cell.lower(), "") for cell in column])
+            table[name] = {part: torch.from_numpy(np.flatnonzero(parts == part)) for part in ("train", "val", "test")}
+        elif name == "name":
+            table[name] = list(column)
+        elif (values := _numbers(file, header[i], lines, column)) is not None:
+            table["features"][name] = values
+        else:
+            skipped.append(name)
+    if skipped:
+        notes.append(f"{file.name}: skipped the columns without numbers: {', '.join(skipped)}")
+    return table
+
+
+def _read_edges(file: File, sources: dict[str, int], targets: dict[str, int], notes: list[str]) -> torch.Tensor:
+    """A relation's edges, each once. Ids that are new are added to `sources` and `targets`."""
+    header, body = read_table(file, notes)
+    if header and (len(header) < 2 or not header[0]):
+        raise InputError(f"{file}: the first two columns must be the source and target ids, each under a name")
+    ends: list[int] = []
+    for line, cells in body:
+        if not (cells[0] and cells[1]):
+            raise InputError(f"{file}, line {line}: an id is empty")
+        ends.append(sources.setdefault(cells[0], len(sources)) << 32 | targets.setdefault(cells[1], len(targets)))
+    if header and header[0] in sources and header[1] in targets:
+        raise InputError(f"{file}: the header is missing: {header[0]!r} and {header[1]!r} in the first row are node ids")
+    if any(header[2:]):
+        notes.append(f"{file.name}: skipped the columns after the two ids: {', '.join(filter(None, header[2:]))}")
+    keys = torch.tensor(ends, dtype=torch.long).unique()
+    return torch.stack([keys >> 32, keys & 0xFFFFFFFF])
+
+
+def read_csv(files: dict[str, File]) -> HeteroGraph:
+    stems = {name.removesuffix(".csv"): file for name, file in files.items() if name.endswith(".csv")}
+    relations: dict[Any, File] = {tuple(stem.split("__")): file for stem, file in stems.items() if "__" in stem}
+    for relation, file in relations.items():
+        if len(relation) != 3 or not all(relation) or "," in "".join(relation):
+            raise InputError(f"{file}: a relation's file is named source__relation__target.csv, without commas")
+    types, notes = sorted({t for relation in relations for t in relation[::2]}), list[str]()
+    for stem, file in stems.items():
+        if "__" not in stem and stem not in types:
+            raise InputError(f"{file}: no relation has the node type {stem!r}. The types are {', '.join(types)}")
+    tables = {t: _read_nodes(stems[t], notes) for t in types if t in stems}
+    index = {t: dict(tables[t]["index"]) if t in tables else {} for t in types}
+    edges = {r: _read_edges(file, index[r[0]], index[r[2]], notes) for r, file in relations.items()}
+
+    fields: dict[str, Any] = {"x_dict": {}, "columns": {}, "names": {}}
+    for t, table in tables.items():
+        if extra := len(index[t]) - len(table["index"]):  # nodes that appear only in edges
+            if table["header"] and table["header"][0] in index[t]:
+                raise InputError(f"{stems[t]}: the header is missing: {table['header'][0]!r} in the first row is a node id")
+            notes.append(f"{stems[t].name}: {extra:,} more ids appear only in edges, such as {next(reversed(index[t]))!r}")
+        if table["features"]:
+            fields["columns"][t] = sorted(table["features"])
+            x = np.column_stack([table["features"][name] for name in fields["columns"][t]])
+            fields["x_dict"][t] = np.pad(x, ((0, extra), (0, 0)), constant_values=np.nan)
+        if "name" in table:
+            fields["names"][t] = table["name"] + [""] * extra
+        if "label" in table:
+            if "target" in fields:
+                raise InputError(f"{stems[t]} and {stems[fields['target']]} both have labels; keep one `label` column")
+            fields |= encode_labels(table["label"] + [[]] * extra) | {"target": t, "split": table.get("split", {})}
+    ids = {t: list(index[t]) for t in types}
+    return HeteroGraph(edge_index_dict=edges, num_nodes={t: len(ids[t]) for t in types}, ids=ids, notes=notes, **fields)

@@ -1,0 +1,215 @@
+"""Meta-paths for HAGNN: reading a list, choosing one by §V-G, and what their graphs will cost."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import combinations, pairwise
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse as sp
+
+import graph_ops as ops
+from data import HeteroGraph, InputError
+from hagnn import Adjacency, Metapath, large_types, path_counts, select_types
+
+EDGE_BUDGET = 12_000_000  # fused edges that `choose` may spend on all types
+CANDIDATES = 40  # paths tried for each type
+SPARSE = 30  # a path with fewer neighbours a node is strong, one with more is weak
+NEARLY_ALL, REDUNDANT = 0.6, 0.6  # shares of all pairs, and of shared edges (Def. 5)
+BYTES_PER_EDGE = 40  # at the peak of building a fused graph
+
+
+def spell(paths: Sequence[Metapath]) -> str:
+    """The list in the form that `parse` takes back."""
+    return ",".join(map("-".join, paths)) or "none"
+
+
+def parse(text: str, num_nodes: Mapping[str, int], adjacency: Adjacency, letters: str = "") -> list[Metapath]:
+    """Read `AMA,KMK` or `actor-movie-actor`. `letters` are a paper's own initials, type by type."""
+    names = {t.lower(): t for t in sorted(num_nodes, key=len, reverse=True)}
+    name, paths = "|".join(map(re.escape, names)), []
+
+    def by_initial(letter: str, word: str) -> str:
+        fits = [t for own, t in zip(letters.lower(), num_nodes, strict=False) if own == letter]
+        fits = fits or [t for t in num_nodes if t.lower().startswith(letter)]
+        if len(fits) > 1:
+            raise InputError(f"meta-path {word!r}: {letter.upper()} fits {' and '.join(fits)}; join whole names with -")
+        if not fits:
+            raise InputError(f"meta-path {word!r}: {letter!r} is none of the types {', '.join(num_nodes)}")
+        return fits[0]
+
+    for word in [] if text.lower() == "none" else map(str.strip, text.split(",")):
+        if re.fullmatch(f"({name})(-({name}))*", word.lower()):
+            path = tuple(names[t] for t in re.findall(f"({name})(?:-|$)", word.lower()))
+        else:
+            path = tuple(by_initial(c, word) for c in (word.lower().split("-") if "-" in word else word.lower()))
+        if len(path) < 2 or path[0] != path[-1]:
+            raise InputError(f"meta-path {word!r} is not closed: it must lead back to the type it starts from")
+        for a, b in pairwise(path):
+            if (a, b) not in adjacency:
+                raise InputError(f"meta-path {word!r} does not compose: no relation joins {a} and {b}")
+        paths.append(path)
+    return list(dict.fromkeys(paths))
+
+
+# ---------------------------------------------------------------- Sizes
+
+
+def estimate_edges(counts: ops.SumOfProducts, samples: int = 48) -> float:
+    """The number of entries, from a sample of rows drawn in proportion to their bounds."""
+    bounds = counts.row_bounds
+    if not bounds.any():
+        return 0.0
+    rows = np.searchsorted(bounds.cumsum(), (np.arange(samples) + 0.5) / samples * bounds.sum())
+    found = np.concatenate([np.diff(block.indptr) for block in counts.blocks(rows)])
+    return float(bounds.sum() * np.mean(found / bounds[rows]))
+
+
+def free_memory() -> float:
+    """Bytes that this process may still take, as far as the system says."""
+    limits = []
+    with suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(OSError, IndexError):
+        limits.append(1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]))
+    for container in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(container).read_text()))
+    return min(limits, default=16e9)
+
+
+def check_size(adjacency: Adjacency, selected: Mapping[str, Sequence[Metapath]], max_neighbors: int) -> float:
+    """The estimated number of fused edges. Refuses graphs that will not fit in memory."""
+    edges, total = {}, 0.0
+    for paths in selected.values():
+        counts = path_counts(adjacency, paths)
+        if counts.row_sums().max() >= 2**63:
+            raise InputError(f"{spell(paths)} has too many instances to count in 64 bits; take shorter meta-paths")
+        total += min(estimate_edges(counts), counts.shape[0] * max_neighbors or np.inf)
+    if total * BYTES_PER_EDGE > free_memory():
+        edges = {p: estimate_edges(path_counts(adjacency, [p])) for paths in selected.values() for p in paths}
+        worst = max(edges, key=edges.__getitem__)
+        raise InputError(
+            f"meta-path {spell([worst])} joins about {edges[worst]:,.0f} pairs. The fused graphs would need "
+            f"{total * BYTES_PER_EDGE / 1e9:,.1f} GB, and {free_memory() / 1e9:.1f} GB are free. "
+            "Leave it out, or keep each node's K strongest neighbours with --max-neighbors K"
+        )
+    return total
+
+
+def describe(adjacency: Adjacency, num_nodes: Mapping[str, int], metapaths: Sequence[Metapath]) -> Iterator[str]:
+    """The figures of Tables I and IV, as lines. Past a billion edges they are estimates."""
+
+    def size(paths: Sequence[Metapath]) -> tuple[float, str]:
+        counts = path_counts(adjacency, paths)
+        if (edges := estimate_edges(counts)) > 1e9:
+            return edges, f"about {edges:,.0f}"
+        return (edges := sum(block.nnz for block in counts.blocks())), f"{edges:,}"
+
+    for t, paths in select_types(num_nodes, metapaths).items():
+        edges = {}
+        for path in paths:
+            edges[path], shown = size([path])
+            yield f"meta-path {spell([path])}: {shown} edges, {edges[path] / num_nodes[t]:,.1f} a node"
+        for a, b in combinations(paths, 2):
+            # Def. 5: IR = |E_1 ∩ E_2| / |E_1 ∪ E_2|. Table I divides by the smaller graph instead.
+            both = edges[a] + edges[b] - (union := size([a, b])[0])
+            yield (
+                f"redundancy of {spell([a])} and {spell([b])}: {both / max(union, 1):.2%} of the union, "
+                f"{both / max(min(edges[a], edges[b]), 1):.2%} of the smaller"
+            )
+        (fused, shown), apart = size(paths), sum(edges.values())
+        yield f"fused graph of {t}: {shown} edges, {1 - fused / apart if apart else 0:.2%} fewer than {apart:,.0f} apart"
+
+
+# ---------------------------------------------------------------- Choosing (beyond the paper)
+
+
+@dataclass
+class Candidate:
+    path: Metapath
+    rows: sp.csr_array  # its counts from a sample of nodes, without each node's paths to itself
+    merit: float = 0.0
+
+    @property
+    def degree(self) -> float:
+        return self.rows.nnz / self.rows.shape[0]
+
+    @property
+    def reach(self) -> float:
+        """The share of nodes that it gives a neighbour."""
+        return float(np.mean(np.diff(self.rows.indptr) > 0))
+
+    def redundancy(self, other: Candidate) -> float:
+        # Def. 5: IR = |E_1 ∩ E_2| / |E_1 ∪ E_2|
+        return (self.rows * other.rows).nnz / (self.rows + other.rows).nnz
+
+
+def closed_paths(adjacency: Adjacency, t: str) -> list[Metapath]:
+    """Paths of up to four steps from t to t: symmetric ones first, then short ones."""
+    walks: list[Metapath] = [(t,)]
+    closed = []
+    for _ in range(4):
+        closed += [(*walk, t) for walk in walks if (walk[-1], t) in adjacency]
+        walks = [(*walk, b) for walk in walks[:2000] for a, b in adjacency if a == walk[-1]]
+    return sorted(closed, key=lambda p: (p != p[::-1], len(p)))[:CANDIDATES]
+
+
+def _candidates(adjacency: Adjacency, t: str, sample: np.ndarray) -> Iterator[Candidate]:
+    for path in closed_paths(adjacency, t):
+        rows = adjacency[path[:2]][sample].astype(float)
+        for step in pairwise(path[1:]):
+            if np.diff(adjacency[step].indptr)[rows.indices].sum(dtype=float) > 2e7:
+                break  # too dense even to sample
+            rows = rows @ adjacency[step]
+        else:
+            rows.data[rows.indices == sample.repeat(np.diff(rows.indptr))] = 0
+            rows.eliminate_zeros()
+            if 0 < rows.nnz < NEARLY_ALL * rows.shape[0] * rows.shape[1]:
+                yield Candidate(path, rows)
+
+
+def choose(graph: HeteroGraph, adjacency: Adjacency, use_labels: bool) -> tuple[list[Metapath], list[str]]:
+    """A strong and a weak meta-path for each large type (§V-G), and the reasons as lines."""
+    rng, chosen, reasons, budget = np.random.default_rng(0), [], [], float(EDGE_BUDGET)
+    types = sorted(large_types(graph.num_nodes), key=lambda t: t != graph.target)
+    for i, t in enumerate(types):
+        n, guided = graph.num_nodes[t], use_labels and t == graph.target
+        pool = graph.split["train"].numpy() if guided else np.arange(n)
+        sample = rng.permutation(pool)[: np.clip(4_000_000 // n, 16, 1000 if guided else 128)]
+        allowance = budget / min(2 if guided else len(types), len(types) - i)
+        candidates = [c for c in _candidates(adjacency, t, sample) if (c.degree + 1) * n <= allowance]
+        if guided:
+            # Merit: how well a δ-weighted vote of its training neighbours foretells a node's label.
+            y = graph.y.numpy()[pool]
+            y = y if y.ndim == 2 else y[:, None] == np.arange(len(graph.classes))
+            votes = np.zeros((n, y.shape[1]))
+            votes[pool] = y - y.mean(0)
+        for c in candidates:
+            c.merit = float((_unit(c.rows @ votes) * _unit(votes[sample])).sum(1).mean()) if guided else c.reach
+        # Of paths with about equal merit, the shortest and then the sparsest is the most telling.
+        candidates.sort(key=lambda c: (0.05 * len(c.path) - c.merit, c.degree))
+        strong = next((c for c in candidates if c.degree < SPARSE), None)
+        dense = (c for c in candidates if c.degree >= SPARSE and (c.degree + SPARSE) * n <= allowance)
+        weak = next((c for c in dense if not strong or c.redundancy(strong) < REDUNDANT), None)
+        for kind, pick in (("strong", strong), ("weak", weak)):
+            if pick:
+                chosen.append(pick.path)
+                budget -= (pick.degree + 1) * n
+                agreement = f", label agreement {pick.merit:.2f}" * guided
+                reasons.append(
+                    f"{spell([pick.path])}: {kind}, about {pick.degree:,.1f} neighbours a node, "
+                    f"reaches {pick.reach:.0%} of nodes{agreement}"
+                )
+        if not (strong or weak):
+            reasons.append(f"{t}: every closed path is empty, joins nearly everything or is over the edge budget")
+    return chosen, reasons
+
+
+def _unit(x: np.ndarray) -> np.ndarray:
+    return x / np.linalg.norm(x, axis=1, keepdims=True).clip(min=1e-12)

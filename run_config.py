@@ -1,0 +1,97 @@
+"""Every setting of a run, once: its default, its range, and its flag."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import dataclass, field, fields
+from typing import Any, NoReturn
+
+from data import InputError
+from hagnn_variants import VARIANTS
+
+
+def option(default: Any, group: str, text: str, *allowed: Any) -> Any:
+    """A setting. `allowed` is its choices, or its lowest and highest number."""
+    return field(default=default, metadata={"group": group, "help": text, "allowed": allowed})
+
+
+@dataclass(frozen=True)
+class Config:
+    """The defaults are HAGNN's on a graph it has never seen. `catalog.PRESETS` changes some."""
+
+    model: str = option("hagnn", "what to run", "the model", "hagnn", "msgcn")
+    dataset: str = option("toy", "what to run", "a name (see below), or the path of a folder or zip")
+    task: str = option("auto", "what to run", "auto takes what the dataset holds", "auto", "classify", "link", "inductive")
+    link: str = option("", "what to run", "the relation to predict, such as writes or author__writes__paper")
+    preset: str = option("tuned", "what to run", "small and quick, or the authors' settings", "tuned", "paper")
+    seed: int = option(0, "what to run", "the first seed", 0, 2**31)
+    runs: int = option(1, "what to run", "how many seeds to run", 1, 1000)
+    device: str = option("auto", "what to run", "auto takes a GPU if there is one", "auto", "cpu", "cuda")
+
+    epochs: int = option(200, "training", "the most epochs", 1, 10**6)
+    patience: int = option(30, "training", "stop after so many epochs without a better validation result", 1, 10**6)
+    stop_on: str = option("loss", "training", "the validation result; score is micro-F1 or ROC-AUC", "loss", "score")
+    lr: float = option(5e-3, "training", "Adam's learning rate", 1e-9, 1e9)
+    weight_decay: float = option(1e-4, "training", "the L2 penalty", 0, 1)
+    average: float = option(0.9, "training", "decay of the weights' running average; 0 for none", 0, 0.9999)
+    features: str = option("given", "training", "the files' features, none, or the labelled type's", "given", "ids", "target")
+    row_normalize: bool = option(False, "training", "scale each node's features to sum to 1")
+    hidden: int = option(64, "training", "the hidden width d", 1, 4096)
+    dropout: float = option(0.5, "training", "dropout on hidden vectors", 0, 0.99)
+
+    metapaths: str = option("auto", "HAGNN", "auto, or a list such as AMA,KMK or actor-movie-actor")
+    max_neighbors: int = option(0, "HAGNN", "keep each node's K largest δ; 0 keeps all", 0, 2**31)
+    heads: int = option(8, "HAGNN", "inter-type attention heads K", 1, 64)
+    head_dim: int = option(8, "HAGNN", "the width of a head", 1, 1024)
+    intra_layers: int = option(2, "HAGNN", "intra-type layers", 1, 32)
+    inter_layers: int = option(3, "HAGNN", "inter-type layers", 1, 32)
+    beta: float = option(0.3, "HAGNN", "β, the share of structure in Eq. 8", 0, 1)
+    delta: str = option("linear", "HAGNN", "δ̃: δ/Σδ, or Eq. 6's softmax", "linear", "softmax")
+    slope: float = option(0.05, "HAGNN", "the LeakyReLU's slope", 1e-6, 1)
+    attention_dropout: float = option(0.0, "HAGNN", "dropout on the inter-type attention", 0, 0.99)
+    unit_logits: bool = option(False, "HAGNN", "scale each node's logits to length 1")
+    positive_weight: float = option(1.0, "HAGNN", "the weight of a true label in the multi-label loss", 0.01, 100)
+    variant: str = option("full", "HAGNN", "an ablation from Table IX", *VARIANTS)
+
+    fusion: str = option("degree", "MSGCN", "Eq. 7, MSGCN-mean, or Eq. 5-6", "degree", "mean", "edges")
+    degree_shares: bool = option(False, "MSGCN", "divide Eq. 7's degrees by each node's total")
+    merge: str = option("", "MSGCN", "relations that share a subgraph, such as meta_1+meta_2, or all")
+    new_nodes: str = option("weighted", "MSGCN", "Eq. 13, Eq. 9, or the convolution", "weighted", "uniform", "forward")
+    samples: int = option(10, "MSGCN", "m, the neighbours sampled for a new node", 1, 1000)
+    important_weight: float = option(1.5, "MSGCN", "w₁ in Eq. 13", 0.01, 1000)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, allowed, flag = getattr(self, setting.name), setting.metadata["allowed"], _flag(setting.name)
+            if allowed and isinstance(setting.default, str):
+                if value not in allowed:
+                    raise InputError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}")
+            elif allowed and not allowed[0] <= value <= allowed[1]:
+                raise InputError(f"{flag} must be from {allowed[0]} to {allowed[1]}, not {value}")
+
+    def settings(self, kind: Any) -> Any:
+        """A model's own `Settings`, filled from the fields of the same names."""
+        return kind(**{setting.name: getattr(self, setting.name) for setting in fields(kind)})
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+    def add_settings(self, *names: str) -> None:
+        """Add flags for these fields of `Config` (default: all). Those not given stay unset."""
+        groups: dict[str, Any] = {}
+        for setting in (s for s in fields(Config) if s.name in names or not names):
+            title, kind, allowed = setting.metadata["group"], type(setting.default), setting.metadata["allowed"]
+            how: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+            if kind is bool:
+                how = {"action": argparse.BooleanOptionalAction}
+            elif kind is str and allowed:
+                how = {"type": str.lower, "metavar": "|".join(allowed)}
+            text = setting.metadata["help"] + f" (default: {setting.default})" * (setting.default != "")
+            groups[title] = groups.get(title) or self.add_argument_group(title)
+            groups[title].add_argument(_flag(setting.name), default=argparse.SUPPRESS, help=text, **how)

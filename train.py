@@ -1,0 +1,290 @@
+"""Train HAGNN or MSGCN and print its scores: python train.py --model hagnn --dataset imdb"""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import fmean, median, stdev
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim.adam import adam
+
+import catalog
+import graph_ops as ops
+import hagnn
+import metapath_search
+import msgcn
+from command_shell import Progress, prepare_folder, run_command
+from data import HeteroGraph, InputError, Relation, atomic
+from graph_tasks import Classification, LinkPrediction, find_relation
+from run_config import Config, Parser
+from trained_run import OUTPUT_FILES, Run, pick_device
+
+Task = Classification | LinkPrediction
+SCORE_NAMES = {"macro_f1": "macro-F1", "micro_f1": "micro-F1", "accuracy": "accuracy", "nmi": "NMI", "ari": "ARI", "roc_auc": "ROC-AUC", "mrr": "MRR"}
+
+# ---------------------------------------------------------------- The training loop
+
+
+class Optimizer:
+    """Adam, and a running average of the weights, which is what gets validated and kept.
+
+    It calls torch's Adam as a function, since the class takes over a second to load a compiler.
+    """
+
+    def __init__(self, model: nn.Module, config: Config) -> None:
+        self.config, self.weights, self.steps = config, list(model.parameters()), 0
+        self.state = {w: (torch.zeros_like(w), torch.zeros_like(w), w.new_zeros(())) for w in self.weights}
+        self.means = [w.detach().clone() for w in self.weights]
+
+    @torch.no_grad()
+    def step(self) -> None:
+        used: list[Any] = [w for w in self.weights if w.grad is not None]
+        first, second, steps = map(list, zip(*(self.state[w] for w in used), strict=True))
+        fixed: dict[str, Any] = dict(beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False, fused=True)
+        gradients = [w.grad for w in used]
+        adam(used, gradients, first, second, [], steps, lr=self.config.lr, weight_decay=self.config.weight_decay, **fixed)
+        self.steps += 1
+        for w, mean in zip(self.weights, self.means, strict=True):
+            mean.lerp_(w, max(1 - self.config.average, 1 / self.steps))
+            w.grad = None
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        own = [w.data for w in self.weights]
+        for w, mean in zip(self.weights, self.means, strict=True):
+            w.data = mean
+        yield
+        for w, data in zip(self.weights, own, strict=True):
+            w.data = data
+
+
+def fit(model: nn.Module, task: Task, config: Config, progress: Progress) -> dict[str, Any]:
+    """Train until validation stops improving, or Ctrl-C, and restore the best weights."""
+    optimizer, history, seconds = Optimizer(model, config), [], []
+    best: dict[str, Any] = {}
+    try:
+        for epoch in range(1, config.epochs + 1):
+            start = time.perf_counter()
+            loss = task.loss(model.train())
+            loss.backward()
+            optimizer.step()
+            with torch.no_grad(), optimizer.averaged():
+                val_loss, scores = task.validate(model.eval())
+                if not math.isfinite(loss.item() + val_loss):
+                    raise InputError(f"the loss is not finite at epoch {epoch}; lower --lr, or scale the features down")
+                merit = (scores[task.score], -val_loss) if config.stop_on == "score" else (-val_loss,)
+                if not best or merit > best["merit"]:
+                    weights = {name: w.clone() for name, w in model.state_dict().items()}
+                    best = {"merit": merit, "weights": weights, "best_epoch": epoch, "val": scores}
+            seconds.append(time.perf_counter() - start)
+            history.append({"loss": loss.item(), "val_loss": val_loss, f"val_{task.score}": scores[task.score]})
+            progress.update(
+                f"seed {config.seed}, epoch {epoch}: loss {loss.item():.4f}, validation loss {val_loss:.4f}, "
+                f"{SCORE_NAMES[task.score]} {100 * scores[task.score]:.2f}"
+            )
+            if epoch - best["best_epoch"] >= config.patience:
+                break
+    except KeyboardInterrupt:
+        if not seconds:
+            raise
+        progress.say(f"interrupted: keeping the model of epoch {best['best_epoch']}")
+        best["interrupted"] = True
+    model.eval().load_state_dict(best.pop("weights"))
+    del best["merit"]
+    return best | {"training_seconds": sum(seconds), "epoch_seconds": median(seconds), "history": history}
+
+
+# ---------------------------------------------------------------- One run
+
+
+def choose_metapaths(graph: HeteroGraph, config: Config, progress: Progress) -> tuple[list[hagnn.Metapath], hagnn.Adjacency]:
+    adjacency = hagnn.type_adjacency(graph.edge_index_dict, graph.num_nodes)
+    if config.metapaths.lower() == "auto":
+        paths, reasons = metapath_search.choose(graph, adjacency, use_labels="val" in graph.split and config.task != "link")
+        progress.say("\n  ".join([f"chose --metapaths {metapath_search.spell(paths)}", *reasons]))
+    else:
+        dataset = catalog.DATASETS.get(config.dataset.lower())
+        paths = metapath_search.parse(config.metapaths, graph.num_nodes, adjacency, dataset.letters if dataset else "")
+    for t in sorted({path[0] for path in paths} - set(hagnn.large_types(graph.num_nodes))):
+        progress.say(f"note: type {t} has at most 1% of the nodes, so Eq. 2 leaves its meta-paths out")
+    return paths, adjacency
+
+
+def choose_subgraphs(graph: HeteroGraph, config: Config) -> list[list[Relation]]:
+    """MSGCN's edge types, joined as --merge says."""
+    groups = msgcn.edge_types(graph.edge_index_dict, graph.num_nodes)
+    for names in filter(None, config.merge.split(",")):
+        merged = set(graph.edge_index_dict) if names == "all" else {find_relation(graph, n) for n in names.split("+")}
+        joined = [relation for group in groups if merged & set(group) for relation in group]
+        groups = [group for group in groups if not merged & set(group)] + [joined]
+    return groups
+
+
+def find_important_nodes(run: Run, task: Classification) -> None:
+    """MSGCN's Eq. 10-12. Takes the k with which validation nodes, treated as new, fare best."""
+    graph, config, model = run.graph, run.config, run.model
+    A = ops.undirected(graph.edge_index_dict, graph.num_nodes)
+    A.setdiag(0)
+    A.eliminate_zeros()
+    attention: Any = msgcn.NeighborAttention(model.content.contents, A, len(graph.classes)).to(pick_device(config.device))
+    attention.nodes = model.nodes
+    if fit(attention, task, replace(config, epochs=100, patience=20, lr=0.01), Progress(quiet=True)).get("interrupted"):
+        run.report["interrupted"] = True
+    val = model.nodes[graph.target][graph.split["val"]].numpy()
+    linked = np.diff(A.indptr)[val] > 0
+    A_sample = msgcn.sample_neighbors(A[val[linked]], config.samples, np.random.default_rng(config.seed))
+    y, H, W_att = graph.y[graph.split["val"]][linked], run.known_vectors()[:, model.width :], attention.matrix()
+    truth = y if y.dim() == 2 else nn.functional.one_hot(y.new_tensor([0]) + y, H.shape[1]) if len(y) else H[:0]
+    choices = {k: msgcn.important_nodes(W_att, k) for k in (1, 2, 3, 5, 10)}
+    error = {k: (msgcn.embed_new_nodes(H, A_sample, c) - truth).square().sum() for k, c in choices.items()}
+    k = min(error, key=error.__getitem__)
+    run.important = choices[k].nonzero()[:, 0]
+    run.report["important_nodes"] = {"k": k, "count": len(run.important)}
+
+
+def make_task(graph: HeteroGraph, config: Config) -> Task:
+    return (LinkPrediction if config.task == "link" else Classification)(graph, config, config.seed)
+
+
+def train_once(graph: HeteroGraph, config: Config, progress: Progress, for_new_nodes: bool = False) -> Run:
+    """Split, build, train and score, with `config.seed`."""
+    start, task = time.perf_counter(), make_task(graph, config)
+    torch.manual_seed(config.seed)
+    if config.model == "hagnn":
+        paths, adjacency = choose_metapaths(task.graph, config, progress)
+        if config.variant != "wo-intra":
+            edges = metapath_search.check_size(adjacency, hagnn.select_types(task.graph.num_nodes, paths), config.max_neighbors)
+            cap = f", each node's {config.max_neighbors} strongest" * bool(config.max_neighbors)
+            progress.say(f"building the fused graphs: about {edges:,.0f} edges{cap}")
+        del adjacency
+        run = Run(config, task.graph, metapaths=paths, report={"seed": config.seed, "metapaths": metapath_search.spell(paths)})
+    else:
+        run = Run(config, task.graph, groups=choose_subgraphs(task.graph, config), grown=task.grown, report={"seed": config.seed})
+    run.report |= fit(run.model, task, config, progress)
+    if config.model == "msgcn" and isinstance(task, Classification) and (for_new_nodes or task.grown):
+        find_important_nodes(run, task)
+    with torch.no_grad():
+        run.report["test"] = task.test(run)
+    run.report["seconds"] = time.perf_counter() - start
+    return run
+
+
+def train(graph: HeteroGraph, quiet: bool = False, **settings: Any) -> Run:
+    """Train from Python. `settings` are the command's flags, as in `train(graph, model="msgcn")`."""
+    return train_once(graph, catalog.configure(graph, **settings), Progress(quiet), for_new_nodes=True)
+
+
+# ---------------------------------------------------------------- The command
+
+
+def describe(graph: HeteroGraph, config: Config, progress: Progress) -> Iterator[str]:
+    """The figures of HAGNN's Tables I, IV and V for this graph, as lines."""
+    yield f"{sum(graph.num_nodes.values()):,} nodes, {sum(e.shape[1] for e in graph.edge_index_dict.values()):,} edges"
+    for t, n in graph.num_nodes.items():
+        yield f"type {t}: {n:,} nodes, " + (f"{graph.x_dict[t].shape[1]:,} features" if t in graph.x_dict else "no features")
+    for relation, edges in graph.edge_index_dict.items():
+        yield f"relation {'__'.join(relation)}: {edges.shape[1]:,} edges"
+    if graph.target or config.task == "link":
+        task = make_task(graph, config)
+        if isinstance(task, LinkPrediction):
+            counts = task.train.shape[1], int(task.val[2].sum()), int(task.pairs[2].sum())
+            yield "links from {} to {}: {:,} train, {:,} val, {:,} test".format(task.head, task.tail, *counts)
+        else:
+            sizes = ", ".join(f"{len(nodes):,} {part}" for part, nodes in (task.grown or task.graph).split.items())
+            yield f"labels of {graph.target}: {len(graph.classes)} classes{', multi-label' * (graph.y.dim() == 2)}; {sizes}"
+            graph = task.graph
+    if config.model == "hagnn":
+        paths, adjacency = choose_metapaths(graph, config, progress)
+        yield from metapath_search.describe(adjacency, graph.num_nodes, paths)
+
+
+def summarize(config: Config, reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """results.json. An interrupted run counts towards the mean only if it is the only one."""
+    tests = [report["test"] for report in reports if not report.get("interrupted")] or [reports[0]["test"]]
+    mean = {key: fmean(test[key] for test in tests) for key in tests[0]}
+    std = {key: stdev(test[key] for test in tests) if len(tests) > 1 else 0.0 for key in mean}
+    return {"config": asdict(config), "runs": reports, "mean": mean, "std": std}
+
+
+def show_run(report: dict[str, Any]) -> None:
+    val, test = (", ".join(f"{SCORE_NAMES[k]} {100 * v:.2f}" for k, v in report[part].items()) for part in ("val", "test"))
+    print(f"seed {report['seed']}: best epoch {report['best_epoch']} of {len(report['history'])}, {report['seconds']:.1f} s")
+    print(f"  validation: {val}\n  test: {test or 'no test labels'}", flush=True)
+    if new := report.get("new_nodes"):
+        print(
+            f"  {new['count']:,} new nodes took {new['seconds']:.3f} s, and training {report['training_seconds']:.1f} s; "
+            f"{new['without_known_neighbor']:,} had no known neighbour"
+        )
+
+
+def command(arguments: Sequence[str] | None = None) -> int:
+    epilog = f"Datasets: toy, {', '.join(catalog.DATASETS)}. Presets change some defaults for a model, task or dataset."
+    parser = Parser(description=__doc__, epilog=epilog)
+    parser.add_settings()
+    files = parser.add_argument_group("files")
+    files.add_argument("--data-dir", type=Path, metavar="DIR", help="of named datasets (default: $HAGNN_DATA, else the cache)")
+    files.add_argument("--out", type=Path, metavar="DIR", help="write results, predictions, embeddings and the model here")
+    files.add_argument("--overwrite", action="store_true", help="replace a run that is in --out")
+    files.add_argument("--describe", action="store_true", help="print the graph's statistics and stop")
+    given, progress = vars(parser.parse_args(arguments)), Progress()
+    data_dir, out, overwrite, only_describe = (given.pop(k) for k in ("data_dir", "out", "overwrite", "describe"))
+    config = Config(**given)
+    device = pick_device(config.device)
+    graph = catalog.load(config.dataset, data_dir, progress.say)
+    config = catalog.configure(graph, **given | {"device": device.type})
+    for note in graph.notes:
+        print(f"note: {note}")
+    if only_describe:
+        print(*describe(graph, config, progress), sep="\n")
+        return 0
+    if out:
+        prepare_folder(out, OUTPUT_FILES, overwrite)
+
+    reports, best, interrupted = [], None, False
+    try:
+        for seed in range(config.seed, config.seed + config.runs):
+            run = train_once(graph, replace(config, seed=seed), progress, for_new_nodes=bool(out))
+            reports.append(run.report)
+            progress.clear()
+            show_run(run.report)
+            # --out keeps the run with the best validation score.
+            merit = run.report["val"].get("micro_f1") or run.report["val"].get("roc_auc", 0)
+            if out and (best is None or merit > best[0]):
+                best = merit, run
+            del run
+            if interrupted := reports[-1].get("interrupted", False):
+                break
+    except KeyboardInterrupt:
+        if not reports:
+            raise
+        interrupted = True
+    results = summarize(config, reports) | {"notes": graph.notes}
+    paper = catalog.paper_scores(config)
+    for key, mean in results["mean"].items():
+        spread = f" ± {100 * results['std'][key]:.2f}" * (len(reports) > 1)
+        print(f"test {SCORE_NAMES[key]:9}{100 * mean:6.2f}{spread}" + (f"   paper: {100 * paper[key]:.2f}" if key in paper else ""))
+    if best:
+        progress.say(f"writing seed {best[1].config.seed}'s model and predictions to {out}")
+        best[1].save(out)
+        best[1].write_predictions(out)
+        with atomic(out / "results.json") as file:
+            file.write(json.dumps(results | {"saved_seed": best[1].config.seed}, indent=1).encode())
+    return 130 if interrupted else 0
+
+
+def main() -> int:
+    return run_command(command)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
