@@ -27,7 +27,9 @@ HGB_NODES = "https://drive.google.com/drive/folders/10-pf2ADCjq_kpJKFHHLHxr_czNN
 HGB_LINKS = "https://drive.google.com/drive/folders/1RNOPAQ_jrHlNWMhfNT4wqclnW_O1PqYL"
 MUSDAC_PAGE = "https://github.com/PKUterran/MuSDAC"
 HGB_TERMS = "From HGB (Lv et al., KDD 2021). No licence is stated: ask its makers before any use but research."
-MUSDAC_TERMS = "From MuSDAC (Yang et al., IJCAI 2020). No licence is stated: ask its makers before any use but research."
+MUSDAC_TERMS = (
+    "From MuSDAC (Yang et al., IJCAI 2020). No licence is stated: ask its makers before any use but research."
+)
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,7 @@ def configure(graph: HeteroGraph, **given: Any) -> Config:
         model, name, scope = key.split()
         if model == base.model and name in ("*", base.preset) and scope in ("*", task, base.dataset.lower()):
             preset |= row
-    return Config(**preset | given | {"task": task})
+    return replace(Config(**preset | given), task=task)
 
 
 def paper_scores(config: Config) -> dict[str, float]:
@@ -178,7 +180,9 @@ def load(name: str, data_dir: Path | None = None, say: Callable[[str], None] = p
     data_dir = data_dir or Path(os.environ.get("HAGNN_DATA") or cache_folder() / "data")
     if dataset := DATASETS.get(name.lower()):
         path = _find(dataset, data_dir) or download(dataset, data_dir, say)
-    elif not name or not ((path := Path(name).expanduser()).exists() or (path := _find_unlisted(name, data_dir)).exists()):
+    elif not name or not (
+        (path := Path(name).expanduser()).exists() or (path := _find_unlisted(name, data_dir)).exists()
+    ):
         raise InputError(f"{name!r} is not a folder, a zip or a known dataset: toy, {', '.join(DATASETS)}")
     say(f"reading {path}")
     graph = read_graph(path)

@@ -19,7 +19,7 @@ from data import InputError
 
 # A fresh tensor costs a page fault every 4 kB, which is more than most operations on it. So the
 # commands ask for huge pages, and ask glibc to reuse freed memory. Libraries must not.
-ALLOCATOR = {"THP_MEM_ALLOC_ENABLE": "1", "MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+ALLOCATOR = {"THP_MEM_ALLOC_ENABLE": "1", "MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 def tune_allocator() -> None:

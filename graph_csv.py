@@ -58,7 +58,9 @@ def read_table(file: File, notes: list[str]) -> tuple[list[str], Iterator[tuple[
         for line, cells in chain(top[titles + 1 :], rows):
             if len(cells) != len(header):
                 if any(cells[len(header) :]) or any(header[len(cells) :]):
-                    raise InputError(f"{file}, line {line}: {len(cells)} cells, but the header on line {top[titles][0]} has {len(header)}")
+                    raise InputError(
+                        f"{file}, line {line}: {len(cells)} cells, but the header on line {top[titles][0]} has {len(header)}"
+                    )
                 cells = (cells + [""] * len(header))[: len(header)]
             if cells != header:  # files that were joined repeat it
                 yield line, cells
@@ -99,7 +101,9 @@ def _numbers(file: File, column: str, lines: Sequence[int], cells: Sequence[str]
         return None
     if text:
         if len(text) > np.isfinite(values).sum():
-            raise fail(int(np.isfinite(values).argmax()), "is a number in a column of text; remove the column or the number")
+            raise fail(
+                int(np.isfinite(values).argmax()), "is a number in a column of text; remove the column or the number"
+            )
         raise fail(text[0], "is text in a column of numbers; leave the cell empty if it is unknown")
     for i in np.flatnonzero(~(np.abs(values) < 1e100)).tolist():
         if cells[i]:
@@ -118,7 +122,9 @@ def _read_nodes(file: File, notes: list[str]) -> dict[str, Any]:
     for line, cells in rows:
         if not cells[0]:
             raise InputError(f"{file}, line {line}: the id is empty")
-        if (first := table["index"].setdefault(cells[0], len(table["index"]))) != len(table["index"]) - 1 or lines[first] != line:
+        if (first := table["index"].setdefault(cells[0], len(table["index"]))) != len(table["index"]) - 1 or lines[
+            first
+        ] != line:
             raise InputError(f"{file}, line {line}: id {cells[0]!r} is already on line {lines[first]}")
     skipped = []
     for i, (name, column) in enumerate(zip(names[1:], columns[1:], strict=False), 1):
@@ -131,7 +137,9 @@ def _read_nodes(file: File, notes: list[str]) -> dict[str, Any]:
             spelling: dict[str, str] = {}
             for line, c in ((line, c) for line, node in zip(lines, table[name], strict=True) for c in node):
                 if spelling.setdefault(c.lower(), c) != c:
-                    raise InputError(f"{file}, line {line}: labels {c!r} and {spelling[c.lower()]!r} differ only in letter case")
+                    raise InputError(
+                        f"{file}, line {line}: labels {c!r} and {spelling[c.lower()]!r} differ only in letter case"
+                    )
         elif name == "split":
             for line, cell in zip(lines, column, strict=True):
                 if cell and cell.lower() not in SPLITS:
@@ -160,7 +168,9 @@ def _read_edges(file: File, sources: dict[str, int], targets: dict[str, int], no
             raise InputError(f"{file}, line {line}: an id is empty")
         ends.append(sources.setdefault(cells[0], len(sources)) << 32 | targets.setdefault(cells[1], len(targets)))
     if header and header[0] in sources and header[1] in targets:
-        raise InputError(f"{file}: the header is missing: {header[0]!r} and {header[1]!r} in the first row are node ids")
+        raise InputError(
+            f"{file}: the header is missing: {header[0]!r} and {header[1]!r} in the first row are node ids"
+        )
     if any(header[2:]):
         notes.append(f"{file.name}: skipped the columns after the two ids: {', '.join(filter(None, header[2:]))}")
     keys = torch.tensor(ends, dtype=torch.long).unique()
@@ -185,8 +195,12 @@ def read_csv(files: dict[str, File]) -> HeteroGraph:
     for t, table in tables.items():
         if extra := len(index[t]) - len(table["index"]):  # nodes that appear only in edges
             if table["header"] and table["header"][0] in index[t]:
-                raise InputError(f"{stems[t]}: the header is missing: {table['header'][0]!r} in the first row is a node id")
-            notes.append(f"{stems[t].name}: {extra:,} more ids appear only in edges, such as {next(reversed(index[t]))!r}")
+                raise InputError(
+                    f"{stems[t]}: the header is missing: {table['header'][0]!r} in the first row is a node id"
+                )
+            notes.append(
+                f"{stems[t].name}: {extra:,} more ids appear only in edges, such as {next(reversed(index[t]))!r}"
+            )
         if table["features"]:
             fields["columns"][t] = sorted(table["features"])
             x = np.column_stack([table["features"][name] for name in fields["columns"][t]])

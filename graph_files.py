@@ -40,7 +40,9 @@ def read_graph(path: Path, cache: bool = True) -> HeteroGraph:
             if path.is_dir():
                 inside = [f for pattern in ("*", "*/*") for f in path.glob(pattern) if f.is_file()]
                 files = _dataset_files(path, {f.relative_to(path).as_posix(): f for f in inside})
-                stamp: list[Any] = [(name, (s := os.stat(str(f))).st_size, s.st_mtime_ns, s.st_ctime_ns) for name, f in files.items()]
+                stamp: list[Any] = [
+                    (name, (s := os.stat(str(f))).st_size, s.st_mtime_ns, s.st_ctime_ns) for name, f in files.items()
+                ]
             else:
                 archive = stack.enter_context(zipfile.ZipFile(path))
                 files = _dataset_files(path, {name: zipfile.Path(archive, name) for name in archive.namelist()})
@@ -48,7 +50,7 @@ def read_graph(path: Path, cache: bool = True) -> HeteroGraph:
             if (reader := _reader(files)) is read_csv or not cache:
                 return reader(files)
             return _cached(path, repr((CACHE_VERSION, stamp)), reader, files)
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, UnicodeError) as error:
         if path.is_dir():
             raise
         with path.open("rb") as file:
@@ -72,9 +74,10 @@ def _dataset_files(path: Path, listing: dict[str, File]) -> dict[str, File]:
     for name, file in sorted(listing.items(), key=lambda item: item[0].lower()):
         place = PurePosixPath(name)
         if not name.endswith("/") and not any(part.startswith((".", "__MACOSX", "~$")) for part in place.parts):
-            if folders[str(place.parent)].setdefault(place.name.lower(), file) is not file:
+            if place.name.lower() in (folder := folders[str(place.parent)]):
                 raise InputError(f"{file}: another file has the same name but for letter case")
-    found = [folder for folder, files in folders.items() if _reader(files)]
+            folder[place.name.lower()] = file
+    found = [name for name, files in folders.items() if _reader(files)]
     if not found:
         raise InputError(f"{path} holds no dataset in a known layout. Expected {LAYOUTS}")
     if len(found) > 1 and "." not in found:
@@ -149,11 +152,17 @@ class _FeatureRows:
 
     def add(self, file: File, line: int, text: str, separator: str | None) -> None:
         try:
-            row = np.loadtxt([text], np.float32, delimiter=separator, comments=None, ndmin=1) if text.strip() else np.zeros(0)
+            row = (
+                np.loadtxt([text], np.float32, delimiter=separator, comments=None, ndmin=1)
+                if text.strip()
+                else np.zeros(0)
+            )
         except ValueError:
             raise InputError(f"{file}, line {line}: a feature is not a number") from None
         if self.width not in (-1, len(row)):
-            raise InputError(f"{file}, line {line}: {len(row)} features, but earlier nodes of its type have {self.width}")
+            raise InputError(
+                f"{file}, line {line}: {len(row)} features, but earlier nodes of its type have {self.width}"
+            )
         if not np.isfinite(row).all():
             raise InputError(f"{file}, line {line}: a feature is NaN or infinite")
         self.width = len(row)
@@ -173,7 +182,9 @@ def read_cites(files: dict[str, File]) -> HeteroGraph:
     """`x.content` has an id, features and a label on each line; each `.cites` file is a relation."""
     contents, cites = ([n for n in files if n.endswith(suffix)] for suffix in (".content", ".cites"))
     if len(contents) != 1 or not cites:
-        raise InputError(f"{next(iter(files.values())).parent}: expected one .content file and at least one .cites file")
+        raise InputError(
+            f"{next(iter(files.values())).parent}: expected one .content file and at least one .cites file"
+        )
     file, features, numbers, labels = files[contents[0]], _FeatureRows(), [], []
     for line, text in _rows(file):
         if len(cells := text.split()) < 2:
@@ -268,7 +279,7 @@ def _read_info(file: File | None) -> list[dict[int, str]]:
         info = json.loads(text)
         nodes, links, labels = (info.get(f"{k}.dat", {}) for k in ("node", "link", "label"))
         links = {r: link["meaning"] for r, link in links.get("link type", links).items()}
-        tables = nodes.get("node type", nodes), links, next(iter(labels.get("node type", {}).values()), {})
+        tables: Any = nodes.get("node type", nodes), links, next(iter(labels.get("node type", {}).values()), {})
         return [{int(k): str(name) for k, name in table.items() if k.isdigit()} for table in tables]
     except (ValueError, AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{file} is not in HGB's form ({error}); mend it or remove it") from None
@@ -304,7 +315,11 @@ def _read_labels(
     if not len(split["train"]):
         raise InputError(f"{files['label.dat']} lists no labels")
     encoded = encode_labels([labels.get(i, []) for i in range(np.count_nonzero(kind == target))])
-    return encoded | {"classes": [class_names.get(int(c), c) for c in encoded["classes"]], "split": split, "target": target}
+    return encoded | {
+        "classes": [class_names.get(int(c), c) for c in encoded["classes"]],
+        "split": split,
+        "target": target,
+    }
 
 
 def _without_scrambled_labels(graph: HeteroGraph) -> HeteroGraph:
@@ -329,6 +344,8 @@ def _without_scrambled_labels(graph: HeteroGraph) -> HeteroGraph:
     real, given = ((arrived[nodes] * (y[nodes] - y[nodes].mean(0))).sum(1) for nodes in (train[1::2], test))
     if real.mean() <= 5 * real.std() / len(real) ** 0.5 or given.mean() > real.mean() / 4:
         return graph
-    note = "label.dat.test looks scrambled, as in one of HGB's releases: no test score is given. Fetch the current release"
+    note = (
+        "label.dat.test looks scrambled, as in one of HGB's releases: no test score is given. Fetch the current release"
+    )
     y_kept = graph.y.index_fill(0, graph.split["test"], -1 if graph.y.dim() == 1 else 0)
     return replace(graph, y=y_kept, notes=[*graph.notes, note])

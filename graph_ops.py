@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, reduce
 from itertools import accumulate, pairwise
 from operator import add, matmul
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Relation = tuple[str, str, str]  # source type, name, target type
-Features = Tensor | sp.csr_array  # (N, width)
+Features: TypeAlias = Tensor | sp.csr_array  # (N, width)
 
 # ---------------------------------------------------------------- Attention, plainly
 
@@ -112,6 +112,25 @@ class _Product(torch.autograd.Function):
         return None, ctx.matrix.times(g, transpose=True)
 
 
+def pair_products(a: Tensor, b: Tensor, pairs: Tensor) -> Tensor:
+    """(a[pairs[0]] * b[pairs[1]]).sum(1), without its P×d tensors: the gradients are sparse products."""
+    return _PairProducts.apply(a, b, pairs)
+
+
+class _PairProducts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, pairs: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b, pairs)
+        blocks = pairs.split(Graph.block_size(a.device) // a.shape[1] + 1, 1)
+        return torch.cat([a.index_select(0, i).mul_(b.index_select(0, j)).sum(1) for i, j in blocks])
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, Tensor, None]:
+        a, b, pairs = ctx.saved_tensors
+        G = Matrix(sp.csr_array((g.numpy(force=True), tuple(pairs.numpy(force=True))), (len(a), len(b))))
+        return G.times(b, transpose=False), G.times(a, transpose=True), None
+
+
 class SumOfProducts:
     """A₁·A₂·… + B₁·B₂·… + …, kept as its sparse factors, which are far smaller than the result."""
 
@@ -192,6 +211,10 @@ class Graph:
         self.shape, self.symmetric = matrix.shape, symmetric
         self._layouts: dict[tuple[torch.device, int], tuple[list[tuple[Tensor, Tensor]], Tensor]] = {}
 
+    @classmethod
+    def block_size(cls, device: torch.device) -> int:
+        return cls.CPU_BLOCK if device.type == "cpu" else cls.GPU_BLOCK
+
     @cached_property
     def _transpose(self) -> Graph:
         return Graph(self.pattern.T.tocsr())
@@ -203,7 +226,7 @@ class Graph:
     def layout(self, device: torch.device, heads: int) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
         """Blocks of rows (R,) with their columns (R, W), and each row's place once they are joined."""
         if (device, heads) not in self._layouts:
-            size = (self.CPU_BLOCK if device.type == "cpu" else self.GPU_BLOCK) // heads
+            size = self.block_size(device) // heads
             degree = np.diff(self.pattern.indptr)
             order = np.argsort(-degree, kind="stable")
             blocks, left = [], order[: np.count_nonzero(degree)]
@@ -249,8 +272,8 @@ class _Attend(torch.autograd.Function):
         blocks, place = graph.layout(h.device, h.shape[1])
         learning = any(ctx.needs_input_grad)
         s_, t_, h_ = _by_head(s, -torch.inf), _by_head(t), _table(h)  # the dummy column gets α = 0
-        lots = (torch.rand_like(s_), torch.rand_like(t_)) if p else ()
-        o, qh, q_sum, top, peak = ([] for _ in range(5))  # type: ignore[var-annotated]
+        lots = [torch.rand_like(s_), torch.rand_like(t_)] if p else []
+        o, qh, q_sum, top, peak = [], [], [], [], []
         for rows, columns in blocks:
             index = columns.long()
             e = F.leaky_relu_(_gather(s_, index).add_(t_[:, rows, None]), slope)  # (K, R, W)

@@ -166,8 +166,7 @@ class LinkPrediction:
     def _logits(self, model: Any, pairs: Tensor) -> tuple[Tensor, Tensor]:
         z = embed_types(model, [self.head, self.tail])
         pairs = pairs.to(z[self.head].device)
-        parts = pairs[:2].split(2 * self.BATCH, 1)
-        return torch.cat([model.decoder(z[self.head], z[self.tail], part) for part in parts]), pairs[2]
+        return model.decoder(z[self.head], z[self.tail], pairs[:2]), pairs[2]
 
     def training_pairs(self) -> Tensor:
         """The training links and as many fresh negatives, with their tails drawn uniformly."""

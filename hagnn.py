@@ -301,7 +301,7 @@ class LinkDecoder(nn.Module):
 
     def forward(self, z_head: Tensor, z_tail: Tensor, pairs: Tensor) -> Tensor:
         # Eq. 16: prob(u, v) = σ(z_vᵀ·W_r·z_u). This returns the logit.
-        return ((z_head @ self.W_r).index_select(0, pairs[0]) * z_tail.index_select(0, pairs[1])).sum(1)
+        return ops.pair_products(z_head @ self.W_r, z_tail, pairs)  # (pairs,)
 
 
 def link_loss(logits: Tensor, y: Tensor) -> Tensor:

@@ -162,7 +162,7 @@ def closed_paths(adjacency: Adjacency, t: str) -> list[Metapath]:
 
 def _candidates(adjacency: Adjacency, t: str, sample: np.ndarray) -> Iterator[Candidate]:
     for path in closed_paths(adjacency, t):
-        rows = adjacency[path[:2]][sample].astype(float)
+        rows = adjacency[path[0], path[1]][sample].astype(float)
         for step in pairwise(path[1:]):
             if np.diff(adjacency[step].indptr)[rows.indices].sum(dtype=float) > 2e7:
                 break  # too dense even to sample

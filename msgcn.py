@@ -55,7 +55,9 @@ class Content(nn.Module):
         return torch.cat([x @ W for x, W in zip(self.contents, self.W, strict=True)])  # (N, width)
 
 
-def edge_types(edge_index_dict: Mapping[ops.Relation, Tensor], num_nodes: Mapping[str, int]) -> list[list[ops.Relation]]:
+def edge_types(
+    edge_index_dict: Mapping[ops.Relation, Tensor], num_nodes: Mapping[str, int]
+) -> list[list[ops.Relation]]:
     """The relations, in groups of one edge type: a relation and its stored reverse are one."""
     groups: list[list[ops.Relation]] = []
     for relation, edges in edge_index_dict.items():
@@ -138,7 +140,9 @@ class MSGCN(nn.Module):
         A_hat = [normalize(A) for A in subgraphs]
         # Stacked, the subgraphs take one product a layer, and the second one also fuses them.
         first = sp.vstack(A_hat, format="csr")  # (R·N, N)
-        second = sp.hstack([sp.diags_array(w, format="csr") @ A for w, A in zip(self.w, A_hat, strict=True)], format="csr")
+        second = sp.hstack(
+            [sp.diags_array(w, format="csr") @ A for w, A in zip(self.w, A_hat, strict=True)], format="csr"
+        )
         self.layers = ops.Plans(partial(ops.needed_rows, first, second))
 
     def embed(self, nodes: Tensor) -> Tensor:

@@ -21,7 +21,9 @@ class Config:
 
     model: str = option("hagnn", "what to run", "the model", "hagnn", "msgcn")
     dataset: str = option("toy", "what to run", "a name (see below), or the path of a folder or zip")
-    task: str = option("auto", "what to run", "auto takes what the dataset holds", "auto", "classify", "link", "inductive")
+    task: str = option(
+        "auto", "what to run", "auto takes what the dataset holds", "auto", "classify", "link", "inductive"
+    )
     link: str = option("", "what to run", "the relation to predict, such as writes or author__writes__paper")
     preset: str = option("tuned", "what to run", "small and quick, or the authors' settings", "tuned", "paper")
     seed: int = option(0, "what to run", "the first seed", 0, 2**31)
@@ -34,7 +36,9 @@ class Config:
     lr: float = option(5e-3, "training", "Adam's learning rate", 1e-9, 1e9)
     weight_decay: float = option(1e-4, "training", "the L2 penalty", 0, 1)
     average: float = option(0.9, "training", "decay of the weights' running average; 0 for none", 0, 0.9999)
-    features: str = option("given", "training", "the files' features, none, or the labelled type's", "given", "ids", "target")
+    features: str = option(
+        "given", "training", "the files' features, none, or the labelled type's", "given", "ids", "target"
+    )
     row_normalize: bool = option(False, "training", "scale each node's features to sum to 1")
     hidden: int = option(64, "training", "the hidden width d", 1, 4096)
     dropout: float = option(0.5, "training", "dropout on hidden vectors", 0, 0.99)

@@ -30,7 +30,15 @@ from run_config import Config, Parser
 from trained_run import OUTPUT_FILES, Run, pick_device
 
 Task = Classification | LinkPrediction
-SCORE_NAMES = {"macro_f1": "macro-F1", "micro_f1": "micro-F1", "accuracy": "accuracy", "nmi": "NMI", "ari": "ARI", "roc_auc": "ROC-AUC", "mrr": "MRR"}
+SCORE_NAMES = {
+    "macro_f1": "macro-F1",
+    "micro_f1": "micro-F1",
+    "accuracy": "accuracy",
+    "nmi": "NMI",
+    "ari": "ARI",
+    "roc_auc": "ROC-AUC",
+    "mrr": "MRR",
+}
 
 # ---------------------------------------------------------------- The training loop
 
@@ -52,7 +60,9 @@ class Optimizer:
         first, second, steps = map(list, zip(*(self.state[w] for w in used), strict=True))
         fixed: dict[str, Any] = dict(beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False, fused=True)
         gradients = [w.grad for w in used]
-        adam(used, gradients, first, second, [], steps, lr=self.config.lr, weight_decay=self.config.weight_decay, **fixed)
+        adam(
+            used, gradients, first, second, [], steps, lr=self.config.lr, weight_decay=self.config.weight_decay, **fixed
+        )
         self.steps += 1
         for w, mean in zip(self.weights, self.means, strict=True):
             mean.lerp_(w, max(1 - self.config.average, 1 / self.steps))
@@ -107,10 +117,14 @@ def fit(model: nn.Module, task: Task, config: Config, progress: Progress) -> dic
 # ---------------------------------------------------------------- One run
 
 
-def choose_metapaths(graph: HeteroGraph, config: Config, progress: Progress) -> tuple[list[hagnn.Metapath], hagnn.Adjacency]:
+def choose_metapaths(
+    graph: HeteroGraph, config: Config, progress: Progress
+) -> tuple[list[hagnn.Metapath], hagnn.Adjacency]:
     adjacency = hagnn.type_adjacency(graph.edge_index_dict, graph.num_nodes)
     if config.metapaths.lower() == "auto":
-        paths, reasons = metapath_search.choose(graph, adjacency, use_labels="val" in graph.split and config.task != "link")
+        paths, reasons = metapath_search.choose(
+            graph, adjacency, use_labels="val" in graph.split and config.task != "link"
+        )
         progress.say("\n  ".join([f"chose --metapaths {metapath_search.spell(paths)}", *reasons]))
     else:
         dataset = catalog.DATASETS.get(config.dataset.lower())
@@ -136,7 +150,9 @@ def find_important_nodes(run: Run, task: Classification) -> None:
     A = ops.undirected(graph.edge_index_dict, graph.num_nodes)
     A.setdiag(0)
     A.eliminate_zeros()
-    attention: Any = msgcn.NeighborAttention(model.content.contents, A, len(graph.classes)).to(pick_device(config.device))
+    attention: Any = msgcn.NeighborAttention(model.content.contents, A, len(graph.classes)).to(
+        pick_device(config.device)
+    )
     attention.nodes = model.nodes
     if fit(attention, task, replace(config, epochs=100, patience=20, lr=0.01), Progress(quiet=True)).get("interrupted"):
         run.report["interrupted"] = True
@@ -144,7 +160,7 @@ def find_important_nodes(run: Run, task: Classification) -> None:
     linked = np.diff(A.indptr)[val] > 0
     A_sample = msgcn.sample_neighbors(A[val[linked]], config.samples, np.random.default_rng(config.seed))
     y, H, W_att = graph.y[graph.split["val"]][linked], run.known_vectors()[:, model.width :], attention.matrix()
-    truth = y if y.dim() == 2 else nn.functional.one_hot(y.new_tensor([0]) + y, H.shape[1]) if len(y) else H[:0]
+    truth = y if y.dim() == 2 else nn.functional.one_hot(y, H.shape[1])
     choices = {k: msgcn.important_nodes(W_att, k) for k in (1, 2, 3, 5, 10)}
     error = {k: (msgcn.embed_new_nodes(H, A_sample, c) - truth).square().sum() for k, c in choices.items()}
     k = min(error, key=error.__getitem__)
@@ -163,18 +179,30 @@ def train_once(graph: HeteroGraph, config: Config, progress: Progress, for_new_n
     if config.model == "hagnn":
         paths, adjacency = choose_metapaths(task.graph, config, progress)
         if config.variant != "wo-intra":
-            edges = metapath_search.check_size(adjacency, hagnn.select_types(task.graph.num_nodes, paths), config.max_neighbors)
+            edges = metapath_search.check_size(
+                adjacency, hagnn.select_types(task.graph.num_nodes, paths), config.max_neighbors
+            )
             cap = f", each node's {config.max_neighbors} strongest" * bool(config.max_neighbors)
             progress.say(f"building the fused graphs: about {edges:,.0f} edges{cap}")
         del adjacency
-        run = Run(config, task.graph, metapaths=paths, report={"seed": config.seed, "metapaths": metapath_search.spell(paths)})
+        run = Run(
+            config, task.graph, metapaths=paths, report={"seed": config.seed, "metapaths": metapath_search.spell(paths)}
+        )
     else:
-        run = Run(config, task.graph, groups=choose_subgraphs(task.graph, config), grown=task.grown, report={"seed": config.seed})
+        run = Run(
+            config,
+            task.graph,
+            groups=choose_subgraphs(task.graph, config),
+            grown=task.grown,
+            report={"seed": config.seed},
+        )
     run.report |= fit(run.model, task, config, progress)
     if config.model == "msgcn" and isinstance(task, Classification) and (for_new_nodes or task.grown):
         find_important_nodes(run, task)
     with torch.no_grad():
         run.report["test"] = task.test(run)
+    if run.new_nodes:
+        run.report["new_nodes"] = run.new_nodes
     run.report["seconds"] = time.perf_counter() - start
     return run
 
@@ -191,7 +219,9 @@ def describe(graph: HeteroGraph, config: Config, progress: Progress) -> Iterator
     """The figures of HAGNN's Tables I, IV and V for this graph, as lines."""
     yield f"{sum(graph.num_nodes.values()):,} nodes, {sum(e.shape[1] for e in graph.edge_index_dict.values()):,} edges"
     for t, n in graph.num_nodes.items():
-        yield f"type {t}: {n:,} nodes, " + (f"{graph.x_dict[t].shape[1]:,} features" if t in graph.x_dict else "no features")
+        yield f"type {t}: {n:,} nodes, " + (
+            f"{graph.x_dict[t].shape[1]:,} features" if t in graph.x_dict else "no features"
+        )
     for relation, edges in graph.edge_index_dict.items():
         yield f"relation {'__'.join(relation)}: {edges.shape[1]:,} edges"
     if graph.target or config.task == "link":
@@ -217,8 +247,12 @@ def summarize(config: Config, reports: Sequence[dict[str, Any]]) -> dict[str, An
 
 
 def show_run(report: dict[str, Any]) -> None:
-    val, test = (", ".join(f"{SCORE_NAMES[k]} {100 * v:.2f}" for k, v in report[part].items()) for part in ("val", "test"))
-    print(f"seed {report['seed']}: best epoch {report['best_epoch']} of {len(report['history'])}, {report['seconds']:.1f} s")
+    val, test = (
+        ", ".join(f"{SCORE_NAMES[k]} {100 * v:.2f}" for k, v in report[part].items()) for part in ("val", "test")
+    )
+    print(
+        f"seed {report['seed']}: best epoch {report['best_epoch']} of {len(report['history'])}, {report['seconds']:.1f} s"
+    )
     print(f"  validation: {val}\n  test: {test or 'no test labels'}", flush=True)
     if new := report.get("new_nodes"):
         print(
@@ -232,8 +266,12 @@ def command(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(description=__doc__, epilog=epilog)
     parser.add_settings()
     files = parser.add_argument_group("files")
-    files.add_argument("--data-dir", type=Path, metavar="DIR", help="of named datasets (default: $HAGNN_DATA, else the cache)")
-    files.add_argument("--out", type=Path, metavar="DIR", help="write results, predictions, embeddings and the model here")
+    files.add_argument(
+        "--data-dir", type=Path, metavar="DIR", help="of named datasets (default: $HAGNN_DATA, else the cache)"
+    )
+    files.add_argument(
+        "--out", type=Path, metavar="DIR", help="write results, predictions, embeddings and the model here"
+    )
     files.add_argument("--overwrite", action="store_true", help="replace a run that is in --out")
     files.add_argument("--describe", action="store_true", help="print the graph's statistics and stop")
     given, progress = vars(parser.parse_args(arguments)), Progress()
@@ -272,7 +310,10 @@ def command(arguments: Sequence[str] | None = None) -> int:
     paper = catalog.paper_scores(config)
     for key, mean in results["mean"].items():
         spread = f" ± {100 * results['std'][key]:.2f}" * (len(reports) > 1)
-        print(f"test {SCORE_NAMES[key]:9}{100 * mean:6.2f}{spread}" + (f"   paper: {100 * paper[key]:.2f}" if key in paper else ""))
+        print(
+            f"test {SCORE_NAMES[key]:9}{100 * mean:6.2f}{spread}"
+            + (f"   paper: {100 * paper[key]:.2f}" if key in paper else "")
+        )
     if best:
         progress.say(f"writing seed {best[1].config.seed}'s model and predictions to {out}")
         best[1].save(out)

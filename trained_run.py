@@ -78,6 +78,12 @@ class Run:
 
     def __post_init__(self) -> None:
         self.model = self.build(self.graph)
+        self.new_nodes: dict[str, float] = {}  # about the last call of `outputs` that met any
+
+    @property
+    def important_weight(self) -> float:
+        """w₁ in MSGCN's Eq. 13. At 1 it is Eq. 9."""
+        return self.config.important_weight if self.config.new_nodes == "weighted" else 1.0
 
     @property
     def types(self) -> list[str]:
@@ -124,7 +130,7 @@ class Run:
         if new := sum(graph.num_nodes[t] - self.graph.num_nodes[t] for t in rows):
             seconds = time.perf_counter() - start
             alone = sum(np.count_nonzero(np.diff(self.known_neighbors(graph, t).indptr) == 0) for t in rows)
-            self.report["new_nodes"] = {"count": new, "without_known_neighbor": int(alone), "seconds": seconds}
+            self.new_nodes = {"count": new, "without_known_neighbor": int(alone), "seconds": seconds}
         return {t: (x[:, : self.model.width], x[:, self.model.width :]) for t, x in rows.items()}
 
     @torch.no_grad()
@@ -142,15 +148,16 @@ class Run:
         """MSGCN §5.2: known nodes keep their vectors, and new ones average some neighbours'."""
         H = self.known_vectors()
         important = torch.zeros(len(H), dtype=torch.bool).index_fill(0, self.important, True)
-        w1 = self.config.important_weight if self.config.new_nodes == "weighted" else 1.0
         # A node with no known neighbour has only its content: it goes through the model without edges.
         bare = self.model_on(replace(graph, edge_index_dict=dict.fromkeys(graph.edge_index_dict, NO_EDGES)))
         rows = {}
         for t in self.types:
             A = self.known_neighbors(graph, t)
             linked, new = torch.from_numpy(np.diff(A.indptr) > 0), H.new_empty(A.shape[0], H.shape[1])
-            A_sample = msgcn.sample_neighbors(A[linked.numpy()], self.config.samples, np.random.default_rng(self.config.seed))
-            new[linked] = msgcn.embed_new_nodes(H, A_sample, important, w1)
+            A_sample = msgcn.sample_neighbors(
+                A[linked.numpy()], self.config.samples, np.random.default_rng(self.config.seed)
+            )
+            new[linked] = msgcn.embed_new_nodes(H, A_sample, important, self.important_weight)
             if not linked.all():
                 new[~linked] = self._with_probabilities(bare.embed(bare.nodes[t][self.graph.num_nodes[t] :][~linked]))
             rows[t] = torch.cat([H[self.model.nodes[t]], new])
@@ -161,11 +168,15 @@ class Run:
         old = self.graph
         for relation in graph.edge_index_dict.keys() ^ old.edge_index_dict.keys():
             where = "new to the run" if relation in graph.edge_index_dict else "missing from the dataset"
-            raise InputError(f"relation {'__'.join(relation)} is {where}; a run works on the relations it was trained on")
+            raise InputError(
+                f"relation {'__'.join(relation)} is {where}; a run works on the relations it was trained on"
+            )
         for t in old.num_nodes:
             number = {node: i for i, node in enumerate(graph.node_ids(t))}
             if gone := [node for node in old.node_ids(t) if node not in number]:
-                raise InputError(f"{len(gone):,} nodes of type {t} are gone, such as {gone[0]!r}; a graph may only grow")
+                raise InputError(
+                    f"{len(gone):,} nodes of type {t} are gone, such as {gone[0]!r}; a graph may only grow"
+                )
             order = [number.pop(node) for node in old.node_ids(t)] + list(number.values())
             graph = graph.select(t, torch.tensor(order, dtype=torch.long))
             had, has = (g.columns.get(t) or (g.x_dict[t].shape[1] if t in g.x_dict else 0) for g in (old, graph))
@@ -203,7 +214,9 @@ class Run:
             logits.numpy()[known[start : start + step].nonzero()] = -np.inf
             best, index = logits.topk(min(CANDIDATES, len(z_tail)))
             found = best.isfinite()
-            rows = zip(found.nonzero()[:, 0].tolist(), index[found].tolist(), best[found].sigmoid().tolist(), strict=True)
+            rows = zip(
+                found.nonzero()[:, 0].tolist(), index[found].tolist(), best[found].sigmoid().tolist(), strict=True
+            )
             yield from ((heads[start + i], tails[j], p) for i, j, p in rows)
 
     def write_predictions(self, folder: Path, graph: HeteroGraph | None = None) -> None:
@@ -221,7 +234,12 @@ class Run:
 
     def save(self, folder: Path | str) -> None:
         """Write model.pt, which holds the graph too, so that it needs no other file."""
-        text = {"config": asdict(self.config), "metapaths": self.metapaths, "groups": self.groups, "report": self.report}
+        text = {
+            "config": asdict(self.config),
+            "metapaths": self.metapaths,
+            "groups": self.groups,
+            "report": self.report,
+        }
         saved = {
             "format": FORMAT,
             "text": json.dumps(text),

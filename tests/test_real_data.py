@@ -1,0 +1,73 @@
+"""The published datasets. These tests skip unless HAGNN_DATA holds them."""
+
+import hashlib
+import random
+import zipfile
+
+import pytest
+
+import catalog
+import train
+from graph_files import read_graph
+
+pytestmark = pytest.mark.usefixtures("real_data")
+
+
+@pytest.mark.parametrize(
+    ("name", "figures"),
+    [
+        ("imdb", ["21,420 nodes, 86,642 edges", "actor: 138,272 edges, 19.83%", "keyword: 1,679,485", "3,202 test"]),
+        ("dblp", ["26,128 nodes, 239,566 edges", "author: 7,043,571", "paper: 19,756,790", "11,113", "2,840 test"]),
+        ("acm", ["10,942 nodes, 547,872 edges", "2,118 test"]),
+        ("lastfm", ["20,612 nodes, 122,954 edges", "18,567 test"]),
+        ("pubmed", ["63,109 nodes, 236,458 edges", "8,528 test", "fused graph of chemical"]),
+        ("acm-1500", ["1,500 nodes, 38,399 edges", "140 train, 300 val, 996 test"]),
+    ],
+)
+def test_describe(cli, name, figures):
+    assert cli.call(train, "--dataset", name, "--describe", "--preset", "paper") == 0
+    assert [figure for figure in figures if figure not in cli.out] == [] and "note:" not in cli.out
+
+
+def test_table_one(cli):
+    cli.call(train, "--dataset", "dblp", "--describe", "--metapaths", "APTPA,APCPA")
+    assert all(figure in cli.out for figure in ("5,000,495", "34.5", "61.84% of the smaller", "8,951,597"))
+
+
+def test_checksums(real_data):
+    for name in ("imdb", "dblp", "acm", "lastfm", "acm-1500", "dblp-1500"):
+        place = real_data / catalog.DATASETS[name].place
+        for file, checksum in catalog.DATASETS[name].files.items():
+            assert hashlib.sha256((place / file if place.is_dir() else place).read_bytes()).hexdigest() == checksum
+
+
+@pytest.mark.parametrize(
+    ("flags", "score", "floor"),
+    [
+        ("--dataset imdb", "micro_f1", 0.665),
+        ("--dataset acm-1500 --model msgcn", "accuracy", 0.84),
+        ("--dataset dblp-1500 --model msgcn", "accuracy", 0.88),
+        ("--dataset acm-1500 --model msgcn --task inductive", "accuracy", 0.75),
+        ("--dataset acm-1500 --epochs 30", "accuracy", 0.7),
+        ("--dataset imdb --model msgcn --epochs 40", "micro_f1", 0.5),
+        ("--dataset lastfm --model msgcn --epochs 20", "roc_auc", 0.5),
+    ],
+)
+def test_scores(cli, flags, score, floor):
+    assert cli.train(*flags.split())["mean"][score] > floor
+
+
+@pytest.mark.parametrize("name", ["IMDB", "DBLP", "ACM"])
+def test_scrambled_test_labels_are_not_scored(cli, real_data, tmp_path, name):
+    with zipfile.ZipFile(real_data / f"{name}.zip") as archive:
+        files = {
+            f: archive.read(f"{name}/{f}").decode().splitlines()
+            for f in ("node.dat", "link.dat", "label.dat", "label.dat.test")
+        }
+    files["node.dat"] = ["\t".join(line.split("\t")[:3]) for line in files["node.dat"]]
+    nodes, labels = zip(*(line.rsplit("\t", 1) for line in files["label.dat.test"]), strict=True)
+    files["label.dat.test"] = map("\t".join, zip(nodes, random.Random(0).sample(labels, len(labels)), strict=True))
+    for file, lines in files.items():
+        (tmp_path / file).write_text("\n".join(lines), encoding="utf-8")
+    assert "scrambled" in read_graph(tmp_path).notes[0]
+    assert cli.train("--dataset", tmp_path, "--model", "msgcn", "--epochs", 1)["mean"] == {}
