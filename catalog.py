@@ -26,6 +26,7 @@ MUSDAC = GITHUB + "PKUterran/MuSDAC/e42845e18630958590d967b308f84dc5f551015e/dat
 HGB_NODES = "https://drive.google.com/drive/folders/10-pf2ADCjq_kpJKFHHLHxr_czNNCJ3aX"
 HGB_LINKS = "https://drive.google.com/drive/folders/1RNOPAQ_jrHlNWMhfNT4wqclnW_O1PqYL"
 MUSDAC_PAGE = "https://github.com/PKUterran/MuSDAC"
+MSGCN_RELATIONS = ["meta_1", "meta_2", "meta_3"]
 HGB_TERMS = "From HGB (Lv et al., KDD 2021). No licence is stated: ask its makers before any use but research."
 MUSDAC_TERMS = (
     "From MuSDAC (Yang et al., IJCAI 2020). No licence is stated: ask its makers before any use but research."
@@ -50,23 +51,23 @@ def _sums(text: str) -> dict[str, str]:
 DATASETS = {
     "imdb": Dataset(
         "IMDB.zip", _sums("dc98438c28f738ab1e7ba07aaeca4fc2e035d837b7bb3955fdd4f61f14dd81e1 IMDB.zip"),
-        (DRIVE.format("18qXmmwKJBrEJxVQaYwKTL3Ny3fPqJeJ2"), MIRROR), HGB_NODES, HGB_TERMS, "MDAK",
+        (DRIVE.format("18qXmmwKJBrEJxVQaYwKTL3Ny3fPqJeJ2"), MIRROR), HGB_NODES, HGB_TERMS, "M D A K",
         {"hagnn": {"macro_f1": 0.6557, "micro_f1": 0.6862}},
     ),
     "dblp": Dataset(
         "DBLP.zip", _sums("0d3ea4a74399f9cd3e83af206e8e0b67e1844fe2c8463b424189884dd58ad7c8 DBLP.zip"),
         (DRIVE.format("1fLLoy559V7jJaQ_9mQEsC06VKd6Qd3SC"), MIRROR), HGB_NODES,
         "From HGB (Lv et al., KDD 2021), labelled by Jing Gao and Yizhou Sun. "
-        "Academic and educational use only, and no redistribution.", "APTC",
+        "Academic and educational use only, and no redistribution.", "A P T C",
         {"hagnn": {"macro_f1": 0.9506, "micro_f1": 0.9540, "nmi": 0.8351, "ari": 0.8851}},
     ),
     "acm": Dataset(
         "ACM.zip", _sums("787766fef7526310321b8ac94eb220209c0876a536f6603640d812220ca62134 ACM.zip"),
-        (DRIVE.format("1xbJ4QE9pcDJOcALv7dYhHDCPITX2Iddz"), MIRROR), HGB_NODES, HGB_TERMS, "PAST",
+        (DRIVE.format("1xbJ4QE9pcDJOcALv7dYhHDCPITX2Iddz"), MIRROR), HGB_NODES, HGB_TERMS, "P A S T",
     ),
     "freebase": Dataset(
         "Freebase.zip", _sums("? Freebase.zip"),
-        (DRIVE.format("1vw-uqbroJZfFsWpriC1CWbtHCJMGdWJ7"),), HGB_NODES, HGB_TERMS, "BFMSPLOU",
+        (DRIVE.format("1vw-uqbroJZfFsWpriC1CWbtHCJMGdWJ7"),), HGB_NODES, HGB_TERMS, "B F M S P L O BU",
         {"hagnn": {"macro_f1": 0.4957, "micro_f1": 0.6631}},
     ),
     "lastfm": Dataset(
@@ -77,13 +78,13 @@ DATASETS = {
         3258374c070b65072de06219ae89233d6830d3b3547c6ea9b45975a2051e066b link.dat.test
         8121a005181538ce9cda4668b6e1ff93ea30249fd1a64c4f655a88c94abef601 node.dat
         """),
-        (PSHGCN,), HGB_LINKS, "From HetRec 2011 (Cantador et al.) through HGB. Non-commercial use only.", "UAT",
+        (PSHGCN,), HGB_LINKS, "From HetRec 2011 (Cantador et al.) through HGB. Non-commercial use only.", "U A T",
         {"hagnn": {"roc_auc": 0.6733, "mrr": 0.8684}},
     ),
     "pubmed": Dataset(
         "PubMed.zip", _sums("? PubMed.zip"),
         (DRIVE.format("1hJHKN5SW8Fv61GRF3Adr6MPOpNA5j0YI"),), HGB_LINKS,
-        "Made for HNE (Yang et al.). " + HGB_TERMS, "GDCS",
+        "Made for HNE (Yang et al.). " + HGB_TERMS, "G D C S",
         {"hagnn": {"roc_auc": 0.8400, "mrr": 0.9463}},
     ),
     "acm-1500": Dataset(
@@ -129,13 +130,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "hagnn * lastfm": dict(metapaths="UAU,AUA,TAT"),
     "hagnn * pubmed": dict(metapaths="GSDG,GCG,CGDC,CSDC"),
 
-    "hagnn tuned link": dict(inter_layers=2, stop_on="score"),
-    "hagnn tuned imdb": dict(inter_layers=4, unit_logits=True, positive_weight=2.0),
+    "hagnn tuned link": dict(inter_layers=2, stop_on="score", lr=1e-2, dropout=0.2, weight_decay=0.0),
+    "hagnn tuned imdb": dict(inter_layers=6, dropout=0.6, patience=12, row_sum=0.0, positive_weight=2.0),
     "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", features="ids"),
 
     # The authors' output layer counts as one more inter-type layer.
-    "hagnn paper *": dict(head_dim=64, inter_layers=3, delta="softmax", attention_dropout=0.5, lr=5e-4, average=0.0, epochs=300),
-    "hagnn paper classify": dict(unit_logits=True),
+    "hagnn paper *": dict(head_dim=64, inter_layers=3, delta="softmax", attention_dropout=0.5,
+                          lr=5e-4, average=0.0, row_sum=0.0, positive_weight=1.0, epochs=300),
     "hagnn paper link": dict(features="ids", slope=0.01, inter_layers=2),
     "hagnn paper dblp": dict(features="target"),
     "hagnn paper imdb": dict(inter_layers=6, slope=0.1, lr=1e-3, weight_decay=2e-4),
@@ -143,13 +144,14 @@ PRESETS: dict[str, dict[str, Any]] = {
 
     "msgcn tuned *": dict(lr=1e-2, weight_decay=5e-4, epochs=500, patience=100, degree_shares=True),
     "msgcn tuned link": dict(stop_on="score", weight_decay=0.0),
-    "msgcn paper *": dict(hidden=16, weight_decay=5e-4, epochs=1000, patience=1000, average=0.0, row_normalize=True),
+    "msgcn paper *": dict(hidden=16, weight_decay=5e-4, epochs=1000, patience=1000, average=0.0, row_sum=1.0),
 }  # fmt: skip
 
 
 def configure(graph: HeteroGraph, **given: Any) -> Config:
     """The full settings of a run on this graph, from those that the user gave."""
     base = Config(**given)
+    base.check_model()
     task = base.task
     if task == "auto":
         task = "link" if base.link or (graph.link and not graph.target) else "classify"
@@ -177,31 +179,29 @@ def load(name: str, data_dir: Path | None = None, say: Callable[[str], None] = p
     """The dataset with this name or path. A named one that is missing is downloaded."""
     if name.lower() == "toy":
         return toy_graph()
-    data_dir = data_dir or Path(os.environ.get("HAGNN_DATA") or cache_folder() / "data")
+    data_dir, path = data_dir or data_folder(), Path(name).expanduser()
     if dataset := DATASETS.get(name.lower()):
-        path = _find(dataset, data_dir) or download(dataset, data_dir, say)
-    elif not name or not (
-        (path := Path(name).expanduser()).exists() or (path := _find_unlisted(name, data_dir)).exists()
-    ):
+        path = find(dataset.place, data_dir) or download(dataset, data_dir, say)
+    elif not name or not (path := path if path.exists() else find(name, data_dir) or path).exists():
         raise InputError(f"{name!r} is not a folder, a zip or a known dataset: toy, {', '.join(DATASETS)}")
     say(f"reading {path}")
     graph = read_graph(path)
-    if list(graph.num_nodes) == ["node"] and graph.num_nodes["node"] in (1496, 1500) and not graph.split:
+    if graph.num_nodes.get("node") in (1496, 1500) and [r[1] for r in graph.edge_index_dict] == MSGCN_RELATIONS:
         # MSGCN's sets, by name or by path, take the split of the authors' code.
         bounds = {"train": (0, 140), "val": (200, 500), "test": (500, 1496)}
         graph = replace(graph, split={part: torch.arange(*span) for part, span in bounds.items()})
     return graph
 
 
-def _find(dataset: Dataset, data_dir: Path) -> Path | None:
-    stem = dataset.place.removesuffix(".zip")
-    names = [stem + middle + end for middle in ("", "_ini") for end in (".zip", "")]
-    return next((path for name in names if (path := _find_unlisted(name, data_dir)).exists()), None)
+def data_folder() -> Path:
+    return Path(os.environ.get("HAGNN_DATA") or cache_folder() / "data")
 
 
-def _find_unlisted(name: str, data_dir: Path) -> Path:
-    matches = (p for p in sorted(data_dir.glob("*")) if p.name.lower() in (name.lower(), name.lower() + ".zip"))
-    return next(matches, data_dir / name)
+def find(name: str, data_dir: Path) -> Path | None:
+    """The zip or folder of this name in any letter case, also as HGB's `Name_ini`."""
+    present = {path.name.lower(): path for path in data_dir.glob("*")}
+    names = (name.lower().removesuffix(".zip") + end for end in (".zip", "", "_ini.zip", "_ini"))
+    return next((present[name] for name in names if name in present), None)
 
 
 def download(dataset: Dataset, data_dir: Path, say: Callable[[str], None]) -> Path:

@@ -93,6 +93,11 @@ class HeteroGraph:
         """One class for each node, for stratifying and clustering."""
         return self.y if self.y.dim() == 1 else self.first if len(self.first) else self.y.argmax(1)
 
+    def label_rows(self, nodes: Tensor) -> Tensor:
+        """These nodes' labels as rows of 0 and 1: (nodes, C)."""
+        y = self.y[nodes]
+        return (y if y.dim() == 2 else y[:, None] == torch.arange(len(self.classes))).float()
+
     def node_ids(self, t: str) -> list[str]:
         return self.ids.get(t) or [str(i) for i in range(self.num_nodes[t])]
 

@@ -213,7 +213,7 @@ def read_hgb(files: dict[str, File]) -> HeteroGraph:
     for line, text in _rows(file):
         if len(cells := text.split("\t")) < 3:
             raise InputError(f"{file}, line {line}: expected an id, a name and a type, separated by tabs")
-        rows.append((_whole(file, line, cells[0]), cells[1], _whole(file, line, cells[2])))
+        rows.append((_whole(file, line, cells[0]), cells[1].strip(), _whole(file, line, cells[2])))
         features[rows[-1][2]].add(file, line, ",".join(filter(None, cells[3:])), ",")
     ids, kind = (np.array([row[i] for row in rows], np.int64) for i in (0, 2))
     _check_ids(file, ids)
@@ -331,7 +331,7 @@ def _without_scrambled_labels(graph: HeteroGraph) -> HeteroGraph:
     start = dict(zip(graph.num_nodes, np.cumsum([0, *graph.num_nodes.values()]), strict=False))
     ends = np.hstack([e.numpy() + [[start[s]], [start[t]]] for (s, _, t), e in graph.edge_index_dict.items()])
     A = sp.csr_array((np.ones(2 * ends.shape[1]), np.hstack([ends, ends[::-1]])), (sum(graph.num_nodes.values()),) * 2)
-    y = (graph.y if graph.y.dim() == 2 else graph.y[:, None] == torch.arange(len(graph.classes))).double().numpy()
+    y = graph.label_rows(torch.arange(len(graph.y))).double().numpy()
     train, test = graph.split["train"].numpy(), graph.split["test"].numpy()
     spread, arrived = np.zeros((A.shape[0], y.shape[1])), np.zeros_like(y)
     spread[start[graph.target] + train[::2]] = y[train[::2]] - y[train[::2]].mean(0)

@@ -64,6 +64,10 @@ def undirected(edge_index_dict: Mapping[Relation, Tensor], num_nodes: Mapping[st
     return (one_way + one_way.T).astype(np.int64)
 
 
+def with_self_loops(A: sp.csr_array) -> sp.csr_array:
+    return A.maximum(sp.eye_array(A.shape[0], dtype=A.dtype, format="csr"))
+
+
 # ---------------------------------------------------------------- Products with constant matrices
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import scipy.sparse as sp
 import torch
 from torch import Tensor
 
@@ -84,6 +84,39 @@ def find_relation(graph: HeteroGraph, name: str) -> Relation:
     return fits[0]
 
 
+class NonLinks:
+    """Draws a tail for each head, such that the two are not joined in the graph: (2, P)."""
+
+    def __init__(self, graph: HeteroGraph, head: str, tail: str) -> None:
+        A, nodes = ops.undirected(graph.edge_index_dict, graph.num_nodes), ops.number_nodes(graph.num_nodes)
+        heads, tails = nodes[head].numpy(), nodes[tail].numpy()
+        self.taken = ops.with_self_loops(A)[heads][:, tails].astype(bool).sorted_indices()
+        self.two_steps = ops.SumOfProducts([[A[heads], A[:, tails]]])
+
+    def uniform(self, heads: np.ndarray, rng: np.random.Generator) -> Tensor:
+        tails = np.full(len(heads), -1)
+        for _ in range(30):  # a head that is linked to nearly everything may end with fewer
+            if len(left := np.flatnonzero(tails < 0)):
+                drawn = rng.integers(self.taken.shape[1], size=len(left))
+                tails[left] = np.where(self.taken[heads[left], drawn], -1, drawn)
+        return torch.from_numpy(np.stack([heads, tails])[:, tails >= 0])
+
+    def near(self, heads: np.ndarray, rng: np.random.Generator) -> Tensor:
+        """HGB's negatives: any tail two steps from the head. A head with none takes any non-link."""
+        wanted, counts = np.unique(heads, return_counts=True)
+        parts, done = [], 0
+        for block in self.two_steps.blocks(wanted):
+            rows, repeats = wanted[done : done + block.shape[0]], counts[done : done + block.shape[0]]
+            done += block.shape[0]
+            block = block.astype(bool) > self.taken[rows]
+            row = np.arange(len(rows)).repeat(repeats)
+            choices = np.diff(block.indptr)[row]
+            row, stuck = row[choices > 0], row[choices == 0]
+            tails = block.indices[block.indptr[row] + rng.integers(choices[choices > 0])]
+            parts += [torch.from_numpy(np.stack([rows[row], tails])), self.uniform(rows[stuck], rng)]
+        return torch.cat(parts, 1)
+
+
 class LinkPrediction:
     """Predict one relation's links under HGB's protocol. Pairs are (2, P): heads and tails."""
 
@@ -100,32 +133,37 @@ class LinkPrediction:
         links = graph.edge_index_dict.get(relation, NO_EDGES)
         test, self.pairs = (graph.held_out, graph.test_pairs) if relation == graph.link else (NO_EDGES, NO_EDGES)
         if not test.numel():
-            test = self._tenth(links, split_rng)
+            test = self._share(links, 0.1, split_rng)
         if self.pairs.numel():
             test = torch.cat([test, self.pairs[:2, self.pairs[2] == 1]], 1)
         before_test = self._without(graph, test)
-        val = self._tenth(before_test.edge_index_dict.get(relation, NO_EDGES), split_rng)
+        val = self._share(before_test.edge_index_dict.get(relation, NO_EDGES), 0.1, split_rng)
         held_out = torch.cat([val, test], 1)
         self.graph = replace(self._without(before_test, val), link=relation, held_out=held_out, test_pairs=NO_EDGES)
         self.train = self.graph.edge_index_dict.get(relation, NO_EDGES)
         if not (self.train.numel() and val.numel()):
-            raise InputError(f"{'__'.join(relation)} has too few links to train, validate and test: give at least 12")
-        self.train_keys = self._keys(self.train).unique()
+            raise InputError(f"{'__'.join(relation)} has too few links to train, validate and test")
+        self.config, self.non_links = config, NonLinks(self.graph, self.head, self.tail)
         # Each part's negatives come from the graph as it was before that part was held out.
-        self.val = self._with_negatives(before_test, val, val_rng)
+        self.val = _labelled(val, NonLinks(before_test, self.head, self.tail).near(val[0].numpy(), val_rng))
         if not self.pairs.numel():
-            whole = graph.edge_index_dict | {relation: torch.cat([links, test], 1)}
-            self.pairs = self._with_negatives(replace(graph, edge_index_dict=whole), test, test_rng)
+            whole = replace(graph, edge_index_dict=graph.edge_index_dict | {relation: torch.cat([links, test], 1)})
+            self.pairs = _labelled(test, NonLinks(whole, self.head, self.tail).near(test[0].numpy(), test_rng))
+        if self.val[2].all() or self.pairs[2].all():
+            raise InputError(f"every {self.head} is linked to every {self.tail}, so there is nothing to predict")
 
     def _keys(self, pairs: Tensor) -> Tensor:
         """One number for each pair; within one type, the same for both directions."""
         heads, tails = pairs.aminmax(dim=0) if self.head == self.tail and pairs.numel() else pairs
         return heads * self.tails + tails
 
-    def _tenth(self, links: Tensor, rng: np.random.Generator) -> Tensor:
+    def _share(self, links: Tensor, share: float, rng: np.random.Generator) -> Tensor:
+        """A random share of the links. The two directions of a pair stay together, and self loops stay out."""
         links = torch.from_numpy(np.stack(np.divmod((links[0] * self.tails + links[1]).unique().numpy(), self.tails)))
         keys = self._keys(links[:, links[0] != links[1]] if self.head == self.tail else links).unique().numpy()
-        return links[:, torch.isin(self._keys(links), torch.from_numpy(rng.permutation(keys)[: len(keys) // 10]))]
+        return links[
+            :, torch.isin(self._keys(links), torch.from_numpy(rng.permutation(keys)[: math.ceil(share * len(keys))]))
+        ]
 
     def _without(self, graph: HeteroGraph, pairs: Tensor) -> HeteroGraph:
         """The graph with no edge between these pairs, in any relation or direction."""
@@ -136,50 +174,30 @@ class LinkPrediction:
                 edge_index_dict[relation] = edges[:, ~torch.isin(keys, self._keys(pairs))]
         return replace(graph, edge_index_dict=edge_index_dict)
 
-    def _with_negatives(self, graph: HeteroGraph, links: Tensor, rng: np.random.Generator) -> Tensor:
-        """The links and, for each, a non-link from its head to a node two steps away: (3, P).
-
-        A head with no such node takes any non-link.
-        """
-        A, nodes = ops.undirected(graph.edge_index_dict, graph.num_nodes), ops.number_nodes(graph.num_nodes)
-        heads, tails = nodes[self.head].numpy(), nodes[self.tail].numpy()
-        taken = (A + sp.eye_array(A.shape[0], dtype=A.dtype, format="csr"))[heads][:, tails].astype(bool)
-        wanted, counts = np.unique(links[0].numpy(), return_counts=True)
-        negatives, done = [], 0
-        for block in ops.SumOfProducts([[A[heads], A[:, tails]]]).blocks(wanted):
-            rows, repeats = wanted[done : done + block.shape[0]], counts[done : done + block.shape[0]]
-            done += block.shape[0]
-            block = block.astype(bool) > taken[rows]
-            row = np.arange(len(rows)).repeat(repeats)
-            choices = np.diff(block.indptr)[row]
-            tail = np.append(block.indices, 0)[block.indptr[row] + (rng.random(len(row)) * choices).astype(int)]
-            negatives.append(np.stack([rows[row], np.where(choices > 0, tail, -1)]))
-        head, tail = np.hstack(negatives)
-        for _ in range(100):  # a head that is linked to nearly everything may end with fewer
-            if len(left := np.flatnonzero(tail < 0)):
-                drawn = rng.integers(self.tails, size=len(left))
-                tail[left] = np.where(taken[head[left], drawn], -1, drawn)
-        if (tail < 0).all():
-            raise InputError(f"every {self.head} is linked to every {self.tail}, so there is nothing to predict")
-        return _labelled(links, torch.from_numpy(np.stack([head, tail])[:, tail >= 0]))
-
     def _logits(self, model: Any, pairs: Tensor) -> tuple[Tensor, Tensor]:
         z = embed_types(model, [self.head, self.tail])
         pairs = pairs.to(z[self.head].device)
         return model.decoder(z[self.head], z[self.tail], pairs[:2]), pairs[2]
 
-    def training_pairs(self) -> Tensor:
-        """The training links and as many fresh negatives, with their tails drawn uniformly."""
-        links = self.train
+    def with_negatives(self, links: Tensor) -> Tensor:
+        """Training links and as many fresh non-links from the same heads: (3, P)."""
         if links.shape[1] > self.BATCH:
             links = links[:, self.rng.integers(links.shape[1], size=self.BATCH)]
-        negatives = torch.stack([links[0], torch.from_numpy(self.rng.integers(self.tails, size=links.shape[1]))])
-        keys = self._keys(negatives)
-        nearest = self.train_keys[torch.searchsorted(self.train_keys, keys).clamp(max=len(self.train_keys) - 1)]
-        return _labelled(links, negatives[:, nearest != keys])
+        heads, near = links[0].numpy(), self.rng.random(links.shape[1]) < self.config.near_negatives
+        negatives = [self.non_links.near(heads[near], self.rng), self.non_links.uniform(heads[~near], self.rng)]
+        return _labelled(links, torch.cat(negatives, 1))
 
     def loss(self, model: Any) -> Tensor:
-        return hagnn.link_loss(*self._logits(model, self.training_pairs()))
+        if self.config.model != "hagnn" or not self.config.hide_links:
+            return hagnn.link_loss(*self._logits(model, self.with_negatives(self.train)))
+        # Beyond the paper. A training link is in the graph and a test link is not, so on a sparse graph
+        # the model learns to look links up. This step predicts links that it hides from the original graph.
+        links = self._share(self.train, self.config.hide_links, self.rng)
+        try:
+            model.use_original_graph(self._without(self.graph, links).edge_index_dict)
+            return hagnn.link_loss(*self._logits(model, self.with_negatives(links)))
+        finally:
+            model.use_original_graph(self.graph.edge_index_dict)
 
     def validate(self, model: Any) -> tuple[float, Scores]:
         return self._score(model, self.val)

@@ -38,10 +38,10 @@ class Settings:
     beta: float = 0.3  # β, the share of structure in Eq. 8
     delta: str = "softmax"  # δ̃: Eq. 6's "softmax", or "linear" for δ/Σδ
     max_neighbors: int = 0  # beyond the paper: above 0, a cap on each node's fused neighbours
+    type_bias: float = 0.0  # beyond the paper: above 0, the starting size of a bias in Eq. 3
     slope: float = 0.05  # of the LeakyReLU
     dropout: float = 0.5  # on each layer's input
     attention_dropout: float = 0.0  # on the inter-type α
-    unit_logits: bool = False  # authors' code: scale each node's logits to length 1
 
 
 # ---------------------------------------------------------------- §IV-B1, B2: the fused meta-path graph
@@ -121,14 +121,17 @@ class FusedGraph:
 class Projection(nn.Module):
     """Brings one type's features to the common width d."""
 
-    def __init__(self, x: ops.Features | None, num_nodes: int, width: int) -> None:
+    def __init__(self, x: ops.Features | None, num_nodes: int, settings: Settings) -> None:
         super().__init__()
         self.x = None if x is None else ops.Matrix(x)
-        self.W = nn.Parameter(nn.init.xavier_normal_(torch.empty(num_nodes if x is None else x.shape[1], width)))
+        rows = num_nodes if x is None else x.shape[1]
+        self.W = nn.Parameter(nn.init.xavier_normal_(torch.empty(rows, settings.hidden)))
+        self.bias = nn.Parameter(settings.type_bias * torch.randn(settings.hidden)) if settings.type_bias else None
 
     def forward(self) -> Tensor:
         # Eq. 3: h̃_v = W̃_t·x_v. Without features x_v is one-hot, and h̃_v is a row of W̃_t.
-        return self.W if self.x is None else self.x @ self.W  # (N_t, d)
+        h = self.W if self.x is None else self.x @ self.W  # (N_t, d)
+        return h if self.bias is None else h + self.bias
 
 
 class Attention(nn.Module):
@@ -223,19 +226,16 @@ class HAGNN(nn.Module):
         settings: Settings = Settings(),
     ) -> None:
         super().__init__()
-        self.settings, self.nodes = settings, ops.number_nodes(num_nodes)
+        self.settings, self.num_nodes, self.nodes = settings, num_nodes, ops.number_nodes(num_nodes)
         d, wide = settings.hidden, settings.heads * settings.head_dim
 
-        self.projections = nn.ModuleList(Projection(x_dict.get(t), n, d) for t, n in num_nodes.items())
+        self.projections = nn.ModuleList(Projection(x_dict.get(t), n, settings) for t, n in num_nodes.items())
         adjacency, selected = type_adjacency(edge_index_dict, num_nodes), select_types(num_nodes, metapaths)
         # Eq. 9, first case: a type outside T′ has no layers, and keeps its h̃.
         self.intra = nn.ModuleList(
             self.intra_layers(adjacency, selected[t]) if t in selected else nn.Sequential() for t in num_nodes
         )
-        # Authors' code: in the original graph, every node is also its own neighbour.
-        whole = ops.undirected(edge_index_dict, num_nodes)
-        self.original = whole + sp.eye_array(whole.shape[0], dtype=whole.dtype, format="csr")
-        self.fields = ops.Plans(partial(ops.receptive_field, self.original, layers=settings.inter_layers))
+        self.use_original_graph(edge_index_dict)
         self.inter = nn.ModuleList(InterLayer(wide if i else d, settings, i > 0) for i in range(settings.inter_layers))
         self.W_m = nn.Linear(wide, d, bias=False)
         self.W_nc = nn.Linear(self.width, classes, bias=False)
@@ -248,6 +248,11 @@ class HAGNN(nn.Module):
     def intra_layers(self, adjacency: Adjacency, paths: Sequence[Metapath]) -> nn.Module:
         fused = FusedGraph(adjacency, paths, self.settings)
         return nn.Sequential(*(IntraLayer(fused, self.settings) for _ in range(self.settings.intra_layers)))
+
+    def use_original_graph(self, edge_index_dict: Mapping[ops.Relation, Tensor]) -> None:
+        # Authors' code: in the original graph, every node is also its own neighbour.
+        self.original = ops.with_self_loops(ops.undirected(edge_index_dict, self.num_nodes))
+        self.fields = ops.Plans(partial(ops.receptive_field, self.original, layers=self.settings.inter_layers))
 
     def embed(self, nodes: Tensor) -> Tensor:
         """The embeddings z of these nodes."""
@@ -273,8 +278,7 @@ class HAGNN(nn.Module):
 
     def classify(self, z: Tensor) -> Tensor:
         # Eq. 13: z_v^nc = W_nc·z_v
-        logits = self.W_nc(z)  # (nodes, C)
-        return F.normalize(logits, dim=1) if self.settings.unit_logits else logits
+        return self.W_nc(z)  # (nodes, C)
 
     def forward(self, nodes: Tensor) -> Tensor:
         return self.classify(self.embed(nodes))
@@ -297,7 +301,7 @@ class LinkDecoder(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.W_r = nn.Parameter(torch.eye(width))  # it starts as a dot product
+        self.W_r = nn.Parameter(torch.eye(width) / width**0.5)  # it starts as a scaled dot product
 
     def forward(self, z_head: Tensor, z_tail: Tensor, pairs: Tensor) -> Tensor:
         # Eq. 16: prob(u, v) = σ(z_vᵀ·W_r·z_u). This returns the logit.

@@ -34,8 +34,11 @@ def parse(text: str, num_nodes: Mapping[str, int], adjacency: Adjacency, letters
     names = {t.lower(): t for t in sorted(num_nodes, key=len, reverse=True)}
     name, paths = "|".join(map(re.escape, names)), []
 
+    initials = letters.lower().split()
+    initial = "|".join([*sorted(initials, key=len, reverse=True), "."])
+
     def by_initial(letter: str, word: str) -> str:
-        fits = [t for own, t in zip(letters.lower(), num_nodes, strict=False) if own == letter]
+        fits = [t for own, t in zip(initials, num_nodes, strict=False) if own == letter]
         fits = fits or [t for t in num_nodes if t.lower().startswith(letter)]
         if len(fits) > 1:
             raise InputError(f"meta-path {word!r}: {letter.upper()} fits {' and '.join(fits)}; join whole names with -")
@@ -47,7 +50,8 @@ def parse(text: str, num_nodes: Mapping[str, int], adjacency: Adjacency, letters
         if re.fullmatch(f"({name})(-({name}))*", word.lower()):
             path = tuple(names[t] for t in re.findall(f"({name})(?:-|$)", word.lower()))
         else:
-            path = tuple(by_initial(c, word) for c in (word.lower().split("-") if "-" in word else word.lower()))
+            steps = word.lower().split("-") if "-" in word else re.findall(initial, word.lower())
+            path = tuple(by_initial(step, word) for step in steps)
         if len(path) < 2 or path[0] != path[-1]:
             raise InputError(f"meta-path {word!r} is not closed: it must lead back to the type it starts from")
         for a, b in pairwise(path):
@@ -124,7 +128,8 @@ def describe(adjacency: Adjacency, num_nodes: Mapping[str, int], metapaths: Sequ
                 f"{both / max(min(edges[a], edges[b]), 1):.2%} of the smaller"
             )
         (fused, shown), apart = size(paths), sum(edges.values())
-        yield f"fused graph of {t}: {shown} edges, {1 - fused / apart if apart else 0:.2%} fewer than {apart:,.0f} apart"
+        saved = 1 - fused / apart if apart else 0
+        yield f"fused graph of {t}: {shown} edges, {saved:.2%} fewer than {apart:,.0f} apart"
 
 
 # ---------------------------------------------------------------- Choosing (beyond the paper)
@@ -183,30 +188,31 @@ def choose(graph: HeteroGraph, adjacency: Adjacency, use_labels: bool) -> tuple[
         pool = graph.split["train"].numpy() if guided else np.arange(n)
         sample = rng.permutation(pool)[: np.clip(4_000_000 // n, 16, 1000 if guided else 128)]
         allowance = budget / min(2 if guided else len(types), len(types) - i)
-        candidates = [c for c in _candidates(adjacency, t, sample) if (c.degree + 1) * n <= allowance]
+        candidates = [c for c in _candidates(adjacency, t, sample) if c.degree * n <= 10 * allowance]
         if guided:
             # Merit: how well a δ-weighted vote of its training neighbours foretells a node's label.
-            y = graph.y.numpy()[pool]
-            y = y if y.ndim == 2 else y[:, None] == np.arange(len(graph.classes))
+            y = graph.label_rows(graph.split["train"]).numpy()
             votes = np.zeros((n, y.shape[1]))
             votes[pool] = y - y.mean(0)
         for c in candidates:
             c.merit = float((_unit(c.rows @ votes) * _unit(votes[sample])).sum(1).mean()) if guided else c.reach
         # Of paths with about equal merit, the shortest and then the sparsest is the most telling.
         candidates.sort(key=lambda c: (0.05 * len(c.path) - c.merit, c.degree))
-        strong = next((c for c in candidates if c.degree < SPARSE), None)
-        dense = (c for c in candidates if c.degree >= SPARSE and (c.degree + SPARSE) * n <= allowance)
-        weak = next((c for c in dense if not strong or c.redundancy(strong) < REDUNDANT), None)
-        for kind, pick in (("strong", strong), ("weak", weak)):
-            if pick:
-                chosen.append(pick.path)
-                budget -= (pick.degree + 1) * n
-                agreement = f", label agreement {pick.merit:.2f}" * guided
-                reasons.append(
-                    f"{spell([pick.path])}: {kind}, about {pick.degree:,.1f} neighbours a node, "
-                    f"reaches {pick.reach:.0%} of nodes{agreement}"
-                )
-        if not (strong or weak):
+        picks: list[Candidate] = []
+        for kind in ("strong", "weak"):
+            for c in candidates:
+                if (c.degree < SPARSE) != (kind == "strong") or any(c.redundancy(p) >= REDUNDANT for p in picks):
+                    continue
+                if (edges := estimate_edges(path_counts(adjacency, [c.path]))) <= allowance:
+                    picks.append(c)
+                    allowance, budget = allowance - edges, budget - edges
+                    agreement = f", label agreement {c.merit:.2f}" * guided
+                    reasons.append(
+                        f"{spell([c.path])}: {kind}, about {edges:,.0f} edges, reaches {c.reach:.0%} of nodes{agreement}"
+                    )
+                    break
+        chosen += [c.path for c in picks]
+        if not picks:
             reasons.append(f"{t}: every closed path is empty, joins nearly everything or is over the edge budget")
     return chosen, reasons
 

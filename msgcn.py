@@ -87,13 +87,9 @@ def decompose(
 # ---------------------------------------------------------------- §4.2, 4.3: convolution and fusion
 
 
-def with_self_loops(A: sp.csr_array) -> sp.csr_array:
-    return A.maximum(sp.eye_array(A.shape[0], dtype=A.dtype, format="csr"))
-
-
 def normalize(A: sp.csr_array) -> sp.csr_array:
     # Eq. 3 leaves Â undefined. Authors' code: Â = D⁻¹(A + I).
-    A = with_self_loops(A)
+    A = ops.with_self_loops(A)
     return sp.diags_array(1 / A.sum(1), format="csr") @ A
 
 
@@ -179,7 +175,7 @@ class NeighborAttention(nn.Module):
         super().__init__()
         self.A, self.W, self.head = A, Content(contents, width), nn.Linear(width, classes)
         self.a = nn.Parameter(torch.randn(width, 2) / width**0.5)
-        self.graphs = ops.Plans(lambda nodes: ops.Graph(with_self_loops(A)[nodes]))
+        self.graphs = ops.Plans(lambda nodes: ops.Graph(ops.with_self_loops(A)[nodes]))
 
     def scores(self) -> tuple[Tensor, Tensor, Tensor]:
         # Eq. 10: e_ij = aᵀ[W·h_i ‖ W·h_j] = t_i + s_j

@@ -16,7 +16,7 @@ import msgcn
 from command_shell import Progress, prepare_folder, run_command
 from data import HeteroGraph, InputError
 from run_config import Parser
-from trained_run import Run, as_csv
+from trained_run import NEW_NODES, Run, as_csv
 
 SHOWN = 10  # neighbours in an explanation
 
@@ -84,9 +84,10 @@ def explain_msgcn(model: Any, graph: HeteroGraph, t: str, i: int) -> Iterator[st
 def explain(run: Run, graph: HeteroGraph, name: str) -> Iterator[str]:
     """The node's prediction and strongest neighbours, as lines."""
     t, i = find_node(run, graph, name)
+    own_id = graph.node_ids(t)[i]
     yield node_names(graph, [t])[i]
     for node, prediction, confidence in run.predictions(graph) if t == run.types[0] else ():
-        if node == name.removeprefix(f"{t}:") or node == name:
+        if node == own_id:
             yield f"prediction: {prediction or '(no label)'}, confidence {confidence:.4f}"
     if run.samples_new_nodes(graph) and i >= run.graph.num_nodes[t]:
         neighbors = run.known_neighbors(graph, t)[[i - run.graph.num_nodes[t]]].indices
@@ -129,11 +130,7 @@ def command(arguments: Sequence[str] | None = None) -> None:
     else:
         print(as_csv(run.predictions(graph)), end="")
     if run.new_nodes:
-        progress.say(
-            "{count:,} new nodes took {seconds:.3f} s; {without_known_neighbor:,} had no known neighbour".format(
-                **run.new_nodes
-            )
-        )
+        progress.say(NEW_NODES.format(**run.new_nodes))
 
 
 def main() -> int:

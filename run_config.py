@@ -39,7 +39,10 @@ class Config:
     features: str = option(
         "given", "training", "the files' features, none, or the labelled type's", "given", "ids", "target"
     )
-    row_normalize: bool = option(False, "training", "scale each node's features to sum to 1")
+    row_sum: float = option(
+        4.0, "training", "scale a node's features down to this sum of sizes; 0 for no limit", 0, 1e9
+    )
+    near_negatives: float = option(0.0, "training", "the share of training non-links that end two steps away", 0, 1)
     hidden: int = option(64, "training", "the hidden width d", 1, 4096)
     dropout: float = option(0.5, "training", "dropout on hidden vectors", 0, 0.99)
 
@@ -48,13 +51,14 @@ class Config:
     heads: int = option(8, "HAGNN", "inter-type attention heads K", 1, 64)
     head_dim: int = option(8, "HAGNN", "the width of a head", 1, 1024)
     intra_layers: int = option(2, "HAGNN", "intra-type layers", 1, 32)
-    inter_layers: int = option(3, "HAGNN", "inter-type layers", 1, 32)
+    inter_layers: int = option(4, "HAGNN", "inter-type layers", 1, 32)
     beta: float = option(0.3, "HAGNN", "β, the share of structure in Eq. 8", 0, 1)
     delta: str = option("linear", "HAGNN", "δ̃: δ/Σδ, or Eq. 6's softmax", "linear", "softmax")
+    type_bias: float = option(0.0, "HAGNN", "the starting size of a bias for each type in Eq. 3; 0 for none", 0, 10)
+    hide_links: float = option(0.0, "HAGNN", "the share of links that a step hides and predicts; 0 hides none", 0, 0.9)
     slope: float = option(0.05, "HAGNN", "the LeakyReLU's slope", 1e-6, 1)
     attention_dropout: float = option(0.0, "HAGNN", "dropout on the inter-type attention", 0, 0.99)
-    unit_logits: bool = option(False, "HAGNN", "scale each node's logits to length 1")
-    positive_weight: float = option(1.0, "HAGNN", "the weight of a true label in the multi-label loss", 0.01, 100)
+    positive_weight: float = option(2.0, "HAGNN", "the weight of a true label in the multi-label loss", 0.01, 100)
     variant: str = option("full", "HAGNN", "an ablation from Table IX", *VARIANTS)
 
     fusion: str = option("degree", "MSGCN", "Eq. 7, MSGCN-mean, or Eq. 5-6", "degree", "mean", "edges")
@@ -72,6 +76,13 @@ class Config:
                     raise InputError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}")
             elif allowed and not allowed[0] <= value <= allowed[1]:
                 raise InputError(f"{flag} must be from {allowed[0]} to {allowed[1]}, not {value}")
+
+    def check_model(self) -> None:
+        """Refuse a setting that only the other model would read."""
+        for setting in fields(self):
+            owner = setting.metadata["group"].lower()
+            if owner in {"hagnn", "msgcn"} - {self.model} and getattr(self, setting.name) != setting.default:
+                raise InputError(f"{_flag(setting.name)} needs --model {owner}")
 
     def settings(self, kind: Any) -> Any:
         """A model's own `Settings`, filled from the fields of the same names."""

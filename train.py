@@ -14,6 +14,7 @@ from statistics import fmean, median, stdev
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 import torch
 from torch import nn
 from torch.optim.adam import adam
@@ -27,7 +28,7 @@ from command_shell import Progress, prepare_folder, run_command
 from data import HeteroGraph, InputError, Relation, atomic
 from graph_tasks import Classification, LinkPrediction, find_relation
 from run_config import Config, Parser
-from trained_run import OUTPUT_FILES, Run, pick_device
+from trained_run import NEW_NODES, OUTPUT_FILES, Run, pick_device
 
 Task = Classification | LinkPrediction
 SCORE_NAMES = {
@@ -122,9 +123,8 @@ def choose_metapaths(
 ) -> tuple[list[hagnn.Metapath], hagnn.Adjacency]:
     adjacency = hagnn.type_adjacency(graph.edge_index_dict, graph.num_nodes)
     if config.metapaths.lower() == "auto":
-        paths, reasons = metapath_search.choose(
-            graph, adjacency, use_labels="val" in graph.split and config.task != "link"
-        )
+        use_labels = "val" in graph.split and config.task != "link"
+        paths, reasons = metapath_search.choose(graph, adjacency, use_labels)
         progress.say("\n  ".join([f"chose --metapaths {metapath_search.spell(paths)}", *reasons]))
     else:
         dataset = catalog.DATASETS.get(config.dataset.lower())
@@ -144,26 +144,37 @@ def choose_subgraphs(graph: HeteroGraph, config: Config) -> list[list[Relation]]
     return groups
 
 
+def build_run(task: Task, config: Config, progress: Progress) -> Run:
+    """An untrained model on the task's graph."""
+    graph = task.graph
+    if config.model == "msgcn":
+        return Run(config, graph, groups=choose_subgraphs(graph, config), grown=task.grown)
+    paths, adjacency = choose_metapaths(graph, config, progress)
+    if config.variant != "wo-intra":
+        edges = metapath_search.check_size(adjacency, hagnn.select_types(graph.num_nodes, paths), config.max_neighbors)
+        cap = f", each node's {config.max_neighbors} strongest" if config.max_neighbors else ""
+        progress.say(f"building the fused graphs: about {edges:,.0f} edges{cap}")
+    return Run(config, graph, paths, report={"metapaths": metapath_search.spell(paths)})
+
+
 def find_important_nodes(run: Run, task: Classification) -> None:
     """MSGCN's Eq. 10-12. Takes the k with which validation nodes, treated as new, fare best."""
     graph, config, model = run.graph, run.config, run.model
     A = ops.undirected(graph.edge_index_dict, graph.num_nodes)
-    A.setdiag(0)
-    A.eliminate_zeros()
-    attention: Any = msgcn.NeighborAttention(model.content.contents, A, len(graph.classes)).to(
-        pick_device(config.device)
-    )
-    attention.nodes = model.nodes
-    if fit(attention, task, replace(config, epochs=100, patience=20, lr=0.01), Progress(quiet=True)).get("interrupted"):
+    A = sp.csr_array(sp.triu(A, 1) + sp.tril(A, -1))  # a node is no neighbour of its own
+    attention: Any = msgcn.NeighborAttention(model.content.contents, A, len(graph.classes))
+    attention.to(pick_device(config.device)).nodes = model.nodes
+    if "interrupted" in fit(attention, task, replace(config, epochs=100, patience=20, lr=0.01), Progress(quiet=True)):
         run.report["interrupted"] = True
-    val = model.nodes[graph.target][graph.split["val"]].numpy()
-    linked = np.diff(A.indptr)[val] > 0
-    A_sample = msgcn.sample_neighbors(A[val[linked]], config.samples, np.random.default_rng(config.seed))
-    y, H, W_att = graph.y[graph.split["val"]][linked], run.known_vectors()[:, model.width :], attention.matrix()
-    truth = y if y.dim() == 2 else nn.functional.one_hot(y, H.shape[1])
+
+    val = graph.split["val"]
+    rows = A[model.nodes[graph.target][val].numpy()]
+    linked = np.diff(rows.indptr) > 0
+    A_sample = msgcn.sample_neighbors(rows[linked], config.samples, np.random.default_rng(config.seed))
+    H, W_att = run.known_vectors()[:, model.width :], attention.matrix()
     choices = {k: msgcn.important_nodes(W_att, k) for k in (1, 2, 3, 5, 10)}
-    error = {k: (msgcn.embed_new_nodes(H, A_sample, c) - truth).square().sum() for k, c in choices.items()}
-    k = min(error, key=error.__getitem__)
+    truth = graph.label_rows(val)[linked]
+    k = min(choices, key=lambda k: float((msgcn.embed_new_nodes(H, A_sample, choices[k]) - truth).square().sum()))
     run.important = choices[k].nonzero()[:, 0]
     run.report["important_nodes"] = {"k": k, "count": len(run.important)}
 
@@ -176,31 +187,16 @@ def train_once(graph: HeteroGraph, config: Config, progress: Progress, for_new_n
     """Split, build, train and score, with `config.seed`."""
     start, task = time.perf_counter(), make_task(graph, config)
     torch.manual_seed(config.seed)
-    if config.model == "hagnn":
-        paths, adjacency = choose_metapaths(task.graph, config, progress)
-        if config.variant != "wo-intra":
-            edges = metapath_search.check_size(
-                adjacency, hagnn.select_types(task.graph.num_nodes, paths), config.max_neighbors
-            )
-            cap = f", each node's {config.max_neighbors} strongest" * bool(config.max_neighbors)
-            progress.say(f"building the fused graphs: about {edges:,.0f} edges{cap}")
-        del adjacency
-        run = Run(
-            config, task.graph, metapaths=paths, report={"seed": config.seed, "metapaths": metapath_search.spell(paths)}
-        )
-    else:
-        run = Run(
-            config,
-            task.graph,
-            groups=choose_subgraphs(task.graph, config),
-            grown=task.grown,
-            report={"seed": config.seed},
-        )
+    run = build_run(task, config, progress)
+    run.report |= {"seed": config.seed, "build_seconds": time.perf_counter() - start}
     run.report |= fit(run.model, task, config, progress)
-    if config.model == "msgcn" and isinstance(task, Classification) and (for_new_nodes or task.grown):
-        find_important_nodes(run, task)
-    with torch.no_grad():
-        run.report["test"] = task.test(run)
+    try:
+        if config.model == "msgcn" and isinstance(task, Classification) and (for_new_nodes or task.grown):
+            find_important_nodes(run, task)
+        with torch.no_grad():
+            run.report["test"] = task.test(run)
+    except KeyboardInterrupt:  # the trained model is still worth keeping
+        run.report |= {"test": {}, "interrupted": True}
     if run.new_nodes:
         run.report["new_nodes"] = run.new_nodes
     run.report["seconds"] = time.perf_counter() - start
@@ -217,13 +213,11 @@ def train(graph: HeteroGraph, quiet: bool = False, **settings: Any) -> Run:
 
 def describe(graph: HeteroGraph, config: Config, progress: Progress) -> Iterator[str]:
     """The figures of HAGNN's Tables I, IV and V for this graph, as lines."""
-    yield f"{sum(graph.num_nodes.values()):,} nodes, {sum(e.shape[1] for e in graph.edge_index_dict.values()):,} edges"
+    edges = {"__".join(relation): e.shape[1] for relation, e in graph.edge_index_dict.items()}
+    yield f"{sum(graph.num_nodes.values()):,} nodes, {sum(edges.values()):,} edges"
     for t, n in graph.num_nodes.items():
-        yield f"type {t}: {n:,} nodes, " + (
-            f"{graph.x_dict[t].shape[1]:,} features" if t in graph.x_dict else "no features"
-        )
-    for relation, edges in graph.edge_index_dict.items():
-        yield f"relation {'__'.join(relation)}: {edges.shape[1]:,} edges"
+        yield f"type {t}: {n:,} nodes, {graph.x_dict[t].shape[1] if t in graph.x_dict else 0:,} features"
+    yield from (f"relation {name}: {count:,} edges" for name, count in edges.items())
     if graph.target or config.task == "link":
         task = make_task(graph, config)
         if isinstance(task, LinkPrediction):
@@ -231,7 +225,8 @@ def describe(graph: HeteroGraph, config: Config, progress: Progress) -> Iterator
             yield "links from {} to {}: {:,} train, {:,} val, {:,} test".format(task.head, task.tail, *counts)
         else:
             sizes = ", ".join(f"{len(nodes):,} {part}" for part, nodes in (task.grown or task.graph).split.items())
-            yield f"labels of {graph.target}: {len(graph.classes)} classes{', multi-label' * (graph.y.dim() == 2)}; {sizes}"
+            kind = "classes" if graph.y.dim() == 1 else "classes, several to a node"
+            yield f"labels of {graph.target}: {len(graph.classes)} {kind}; {sizes}"
             graph = task.graph
     if config.model == "hagnn":
         paths, adjacency = choose_metapaths(graph, config, progress)
@@ -247,33 +242,61 @@ def summarize(config: Config, reports: Sequence[dict[str, Any]]) -> dict[str, An
 
 
 def show_run(report: dict[str, Any]) -> None:
-    val, test = (
-        ", ".join(f"{SCORE_NAMES[k]} {100 * v:.2f}" for k, v in report[part].items()) for part in ("val", "test")
-    )
-    print(
-        f"seed {report['seed']}: best epoch {report['best_epoch']} of {len(report['history'])}, {report['seconds']:.1f} s"
-    )
-    print(f"  validation: {val}\n  test: {test or 'no test labels'}", flush=True)
-    if new := report.get("new_nodes"):
-        print(
-            f"  {new['count']:,} new nodes took {new['seconds']:.3f} s, and training {report['training_seconds']:.1f} s; "
-            f"{new['without_known_neighbor']:,} had no known neighbour"
-        )
+    epochs = f"best epoch {report['best_epoch']} of {len(report['history'])}"
+    print(f"seed {report['seed']}: {epochs}, {report['seconds']:.1f} s")
+    for part, title in (("val", "validation"), ("test", "test")):
+        scores = ", ".join(f"{SCORE_NAMES[key]} {100 * score:.2f}" for key, score in report[part].items())
+        print(f"  {title}: {scores or 'not scored'}", flush=True)
+    if "new_nodes" in report:
+        print(f"  {NEW_NODES.format(**report['new_nodes'])}. Training took {report['training_seconds']:.1f} s")
+
+
+def show_means(results: dict[str, Any], paper: dict[str, float]) -> None:
+    for key, mean in results["mean"].items():
+        spread = f" ± {100 * results['std'][key]:.2f}" if len(results["runs"]) > 1 else ""
+        published = f"   paper: {100 * paper[key]:.2f}" if key in paper else ""
+        print(f"test {SCORE_NAMES[key]:9}{100 * mean:6.2f}{spread}{published}")
+
+
+def train_seeds(graph: HeteroGraph, config: Config, progress: Progress, out: Path | None) -> int:
+    """Train every seed, print the scores, and keep the model with the best validation score."""
+    reports: list[dict[str, Any]] = []
+    best, score, status = None, (LinkPrediction if config.task == "link" else Classification).score, 0
+    try:
+        for seed in range(config.seed, config.seed + config.runs):
+            run = train_once(graph, replace(config, seed=seed), progress, for_new_nodes=bool(out))
+            if out and all(run.report["val"][score] > report["val"][score] for report in reports):
+                best = run
+            reports.append(run.report)
+            del run  # or its fused graphs would stay while the next are built
+            progress.clear()
+            show_run(reports[-1])
+            if "interrupted" in reports[-1]:
+                raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        if not reports:
+            raise
+        status = 130
+    results = summarize(config, reports) | {"notes": graph.notes}
+    if out and best:
+        progress.say(f"writing seed {best.config.seed}'s model and predictions to {out}")
+        best.save(out)
+        best.write_predictions(out)
+        with atomic(out / "results.json") as file:
+            file.write(json.dumps(results | {"saved_seed": best.config.seed}, indent=1).encode())
+    show_means(results, catalog.paper_scores(config))
+    return status
 
 
 def command(arguments: Sequence[str] | None = None) -> int:
     epilog = f"Datasets: toy, {', '.join(catalog.DATASETS)}. Presets change some defaults for a model, task or dataset."
     parser = Parser(description=__doc__, epilog=epilog)
     parser.add_settings()
-    files = parser.add_argument_group("files")
-    files.add_argument(
-        "--data-dir", type=Path, metavar="DIR", help="of named datasets (default: $HAGNN_DATA, else the cache)"
-    )
-    files.add_argument(
-        "--out", type=Path, metavar="DIR", help="write results, predictions, embeddings and the model here"
-    )
-    files.add_argument("--overwrite", action="store_true", help="replace a run that is in --out")
-    files.add_argument("--describe", action="store_true", help="print the graph's statistics and stop")
+    add = parser.add_argument_group("files").add_argument
+    add("--data-dir", type=Path, metavar="DIR", help="holds named datasets (default: $HAGNN_DATA, else the cache)")
+    add("--out", type=Path, metavar="DIR", help="write results, predictions, embeddings and the model here")
+    add("--overwrite", action="store_true", help="replace a run that is in --out")
+    add("--describe", action="store_true", help="print the graph's statistics and stop")
     given, progress = vars(parser.parse_args(arguments)), Progress()
     data_dir, out, overwrite, only_describe = (given.pop(k) for k in ("data_dir", "out", "overwrite", "describe"))
     config = Config(**given)
@@ -287,40 +310,7 @@ def command(arguments: Sequence[str] | None = None) -> int:
         return 0
     if out:
         prepare_folder(out, OUTPUT_FILES, overwrite)
-
-    reports, best, interrupted = [], None, False
-    try:
-        for seed in range(config.seed, config.seed + config.runs):
-            run = train_once(graph, replace(config, seed=seed), progress, for_new_nodes=bool(out))
-            reports.append(run.report)
-            progress.clear()
-            show_run(run.report)
-            # --out keeps the run with the best validation score.
-            merit = run.report["val"].get("micro_f1") or run.report["val"].get("roc_auc", 0)
-            if out and (best is None or merit > best[0]):
-                best = merit, run
-            del run
-            if interrupted := reports[-1].get("interrupted", False):
-                break
-    except KeyboardInterrupt:
-        if not reports:
-            raise
-        interrupted = True
-    results = summarize(config, reports) | {"notes": graph.notes}
-    paper = catalog.paper_scores(config)
-    for key, mean in results["mean"].items():
-        spread = f" ± {100 * results['std'][key]:.2f}" * (len(reports) > 1)
-        print(
-            f"test {SCORE_NAMES[key]:9}{100 * mean:6.2f}{spread}"
-            + (f"   paper: {100 * paper[key]:.2f}" if key in paper else "")
-        )
-    if best:
-        progress.say(f"writing seed {best[1].config.seed}'s model and predictions to {out}")
-        best[1].save(out)
-        best[1].write_predictions(out)
-        with atomic(out / "results.json") as file:
-            file.write(json.dumps(results | {"saved_seed": best[1].config.seed}, indent=1).encode())
-    return 130 if interrupted else 0
+    return train_seeds(graph, config, progress, out)
 
 
 def main() -> int:

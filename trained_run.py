@@ -28,6 +28,7 @@ from run_config import Config
 
 FORMAT = 1  # of model.pt
 OUTPUT_FILES = ("model.pt", "predictions.csv", "embeddings.npz", "results.json")
+NEW_NODES = "{count:,} new nodes took {seconds:.3f} s; {without_known_neighbor:,} had no known neighbour"
 CANDIDATES = 10  # new links listed for each head
 
 
@@ -37,6 +38,21 @@ def pick_device(name: str) -> torch.device:
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
+def standardize(x: Tensor, known: Tensor) -> Tensor:
+    """Bring each column to mean 0 and deviation 1 over `known`, with 0 in empty cells.
+
+    A column that is mostly 0, such as a word's count, keeps its zeros, and its other values get a
+    root mean square of 1. Centred, a rare word would outweigh all common ones.
+    """
+    filled = (~known.isnan()).sum(0)
+    non_zero = filled - (known == 0).sum(0)
+    sparse = non_zero < 0.2 * filled
+    centre = torch.where(sparse, 0, known.nanmean(0))
+    deviation = ((known - centre).square_().nansum(0) / torch.where(sparse, non_zero, filled)).sqrt()
+    scale = torch.where(deviation > 1e-12 * centre.abs(), 1 / deviation, 0)
+    return (x - centre).mul_(scale).nan_to_num_(0).clamp_(-1e30, 1e30).float()
+
+
 def model_inputs(graph: HeteroGraph, trained_on: HeteroGraph, config: Config) -> dict[str, ops.Features]:
     """The features that the model reads. Whatever is fitted to them comes from `trained_on` alone."""
     x_dict = {}
@@ -44,12 +60,10 @@ def model_inputs(graph: HeteroGraph, trained_on: HeteroGraph, config: Config) ->
         known = trained_on.num_nodes[t]
         if t in graph.x_dict and (config.features == "given" or (config.features == "target" and t == graph.target)):
             x = graph.x_dict[t]
-            if t in graph.columns:  # standardised, with the mean in empty cells
-                mean = trained_on.x_dict[t].nanmean(0)
-                deviation = (trained_on.x_dict[t] - mean).square().nanmean(0).sqrt()
-                x = torch.where(deviation > 1e-12 * mean.abs(), (x - mean) / deviation, 0).nan_to_num(0).float()
-            if config.row_normalize:
-                scale = 1 / np.asarray(abs(x).sum(1)).clip(min=1e-12)[:, None]
+            if t in graph.columns:
+                x = standardize(x, trained_on.x_dict[t])
+            if config.row_sum:
+                scale = (config.row_sum / np.asarray(abs(x).sum(1)).clip(min=config.row_sum))[:, None]
                 x = x * torch.from_numpy(scale) if isinstance(x, Tensor) else sp.csr_array(x * scale)
             x_dict[t] = x
         elif config.model == "msgcn" and config.features == "ids":
@@ -206,7 +220,7 @@ class Run:
         assert self.graph.link
         links = torch.cat([graph.edge_index_dict[self.graph.link], self.graph.held_out], 1)
         known = ops.undirected({self.graph.link: links}, graph.num_nodes)
-        known = msgcn.with_self_loops(known)[nodes[head].numpy()][:, nodes[tail].numpy()]
+        known = ops.with_self_loops(known)[nodes[head].numpy()][:, nodes[tail].numpy()]
         heads, tails, step = graph.node_ids(head), graph.node_ids(tail), 2**22 // len(z_tail) + 1
         z_head = z_head @ self.model.decoder.W_r.detach().cpu()
         for start in range(0, len(z_head), step):

@@ -89,6 +89,7 @@ def test_test_labels_do_not_change_the_weights(model):
         ("--variant half", "wo-inter"),
         ("--metapaths APV", "not closed"),
         ("--metapaths AVA", "no relation joins author and venue"),
+        ("--fusion mean", "--fusion needs --model msgcn"),
         ("--task link", "--link"),
         ("--link cites", "author__writes__paper"),
         ("--task inductive", "--model msgcn"),

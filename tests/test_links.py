@@ -64,8 +64,8 @@ def test_negatives():
             assert tail not in known[head] and (tail in two_steps or not two_steps)
             hard += bool(two_steps)
         assert hard
-    first, second = (pairs(task, task.training_pairs(), 0) for _ in range(2))
-    assert first != second and not set(first) & set(pairs(task, task.training_pairs(), 1))
+    first, second = (pairs(task, task.with_negatives(task.train), 0) for _ in range(2))
+    assert first != second and not set(first) & set(pairs(task, task.with_negatives(task.train), 1))
 
 
 @pytest.mark.parametrize("model", ["hagnn", "msgcn"])

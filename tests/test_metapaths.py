@@ -27,7 +27,7 @@ def test_parse():
     want = [("user", "blog-post", "user")]
     assert (
         search.parse(" User-blog-post-user", num_nodes, joined)
-        == search.parse("upu,UPU", num_nodes, joined, "BPU")
+        == search.parse("upu,UPU", num_nodes, joined, "B P U")
         == want
     )
     faults = {

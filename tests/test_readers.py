@@ -12,12 +12,13 @@ import train
 from data import HeteroGraph, InputError, split_nodes, toy_graph
 from graph_files import read_graph
 from run_config import Config
-from trained_run import model_inputs
+from trained_run import model_inputs, standardize
 
 
 def content(graph):
     x_dict = {
-        t: np.nan_to_num(x.numpy() if torch.is_tensor(x) else x.toarray(), nan=-7).tolist() for t, x in graph.x_dict.items()
+        t: np.nan_to_num(x.numpy() if torch.is_tensor(x) else x.toarray(), nan=-7).tolist()
+        for t, x in graph.x_dict.items()
     }
     edges, split = ({k: v.tolist() for k, v in d.items()} for d in (graph.edge_index_dict, graph.split))
     return x_dict, edges, split, graph.y.tolist(), graph.classes, graph.ids, graph.names, graph.num_nodes
@@ -103,6 +104,7 @@ def test_csv(tmp_path):
         lambda text: text.replace("\n", "\r"),
         lambda text: "\ufeff" + text.replace("\n", ",,\r\n,,\r\n"),
         lambda text: "Exported table,,\n\n" + text,
+        lambda text: "".join("," + line.replace(",", ",,", 1) + "\n" for line in text.splitlines()),
         lambda text: "sep=;\n" + text.replace(",", ";"),
         lambda text: text.partition("\n")[0].upper() + "\n" + text.partition("\n")[2],
         lambda text: text + text.partition("\n")[0],
@@ -115,6 +117,27 @@ def test_csv_as_people_save_it(films, resave):
         file.write_bytes(resave(file.read_text()).encode())
         file.rename(file.with_name(file.name.upper()))
     assert content(read_graph(films)) == want
+
+
+def test_standardising_ignores_units_and_keeps_sparse_columns():
+    x = torch.tensor([[i, 3.0 * (i == 4), torch.nan] for i in range(10)]).double()
+    got = standardize(x, x)
+    assert (got[:, 0].mean(), got[:, 0].std(correction=0)) == pytest.approx((0, 1), abs=1e-6)
+    assert got[:, 1].tolist() == [i == 4 for i in range(10)] and not got[:, 2].any()
+    torch.testing.assert_close(standardize(x * 1e12, x * 1e12), got)
+
+
+def test_csv_traps(tmp_path):
+    (tmp_path / "a.csv").write_text("id,x\ncafé,1\nTea,2\n", encoding="utf-8")
+    (tmp_path / "a__r__b.csv").write_text("s,t\ncafe\u0301,1\ntea,1\n", encoding="utf-8")
+    graph = read_graph(tmp_path)
+    assert graph.ids["a"] == ["café", "Tea", "tea"] and "'Tea' and 'tea' look alike" in " ".join(graph.notes)
+    edit(tmp_path / "a.csv", "2\n", "2\nTotal,3\n")
+    with pytest.raises(InputError, match="line 4: 'Total' looks like a row of totals"):
+        read_graph(tmp_path)
+    (tmp_path / "a__r__b.csv").write_text("s,t\n1,Tea\n")
+    with pytest.raises(InputError, match="seem exchanged"):
+        read_graph(tmp_path)
 
 
 def test_decimal_commas(tmp_path):
@@ -148,6 +171,7 @@ def test_decimal_commas(tmp_path):
         ("films", "film.csv", "stock", "Year", "column 6 needs a name"),
         ("films", "film.csv", "label", "genre", "no labels"),
         ("films", "film__about__keyword.csv", "film,keyword\n", "", "the header is missing"),
+        ("films", "film__about__keyword.csv", "film,keyword", "Keyword,Film ID", "seem exchanged"),
         ("films", "film__about__keyword.csv", "f01,", ",", "line 2: an id is empty"),
     ],
 )

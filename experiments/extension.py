@@ -1,0 +1,106 @@
+"""Beyond the paper: HAGNN beside mean features and training labels that come along longer meta-paths.
+
+The two inputs are those of SeHGNN and Echoless-LP (arXiv:2511.11081). They go to a small network of their
+own, whose logits are added to HAGNN's. Fed into HAGNN, a node's label would come back from its neighbours.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import scipy.sparse as sp
+import torch
+from harness import Lab, Report, cell, main, table
+from torch import Tensor, nn
+
+import graph_ops as ops
+import hagnn
+import metrics
+import train
+from data import HeteroGraph
+from graph_tasks import Classification
+from run_config import Config
+from trained_run import Run, model_inputs
+
+STEPS, WIDTH = 4, 64
+
+
+def means_along_paths(graph: HeteroGraph) -> dict[hagnn.Metapath, ops.SumOfProducts]:
+    """For every path of up to STEPS steps from the target type, the matrix that averages over its ends."""
+    adjacency = hagnn.type_adjacency(graph.edge_index_dict, graph.num_nodes)
+    mean = {pair: sp.diags_array(1 / A.sum(1).clip(min=1), format="csr") @ A for pair, A in adjacency.items()}
+    paths: list[hagnn.Metapath] = [(graph.target,)]
+    for path in paths:
+        paths += [(*path, b) for a, b in adjacency if a == path[-1] and len(path) <= STEPS]
+    return {path: ops.SumOfProducts([[mean[step] for step in pairwise(path)]]) for path in paths[1:]}
+
+
+def label_inputs(graph: HeteroGraph, means: dict[hagnn.Metapath, ops.SumOfProducts]) -> Tensor:
+    """For each closed path, the mean training label at its ends, without the node's own: (N, paths·C)."""
+    known = graph.split["train"]
+    y = graph.label_rows(known)
+    one_hot = torch.zeros(len(graph.y), len(known)).index_put_((known, torch.arange(len(known))), torch.tensor(1.0))
+    inputs = []
+    for path, mean in means.items():
+        if path[-1] == graph.target:
+            weights = (mean @ one_hot) * (1 - one_hot)  # (N, training nodes)
+            inputs.append(weights @ (y - y.mean(0)) / weights.sum(1, keepdim=True).clamp(min=1e-12))
+    return torch.cat(inputs, 1)
+
+
+class Extended(nn.Module):
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        graph, means = run.graph, means_along_paths(run.graph)
+        x_dict = model_inputs(graph, graph, run.config)
+        self.hagnn, self.nodes, self.first = run.model, run.model.nodes, int(run.model.nodes[graph.target][0])
+        self.labels = label_inputs(graph, means)
+        self.types = list(graph.num_nodes)
+        self.project = nn.ModuleList(
+            hagnn.Projection(x_dict.get(t), n, hagnn.Settings(WIDTH)) for t, n in graph.num_nodes.items()
+        )
+        self.means = means
+        self.of_labels = nn.Linear(self.labels.shape[1], WIDTH)
+        self.head = nn.Sequential(
+            nn.Dropout(0.5),
+            nn.Linear((len(means) + 2) * WIDTH, WIDTH),
+            nn.ELU(),
+            nn.Dropout(0.5),
+            nn.Linear(WIDTH, len(graph.classes)),
+        )
+        self.target = graph.target
+
+    def forward(self, nodes: Tensor) -> Tensor:
+        rows, h = nodes - self.first, {t: project() for t, project in zip(self.types, self.project, strict=True)}
+        along = [h[self.target][rows], *((mean @ h[path[-1]])[rows] for path, mean in self.means.items())]
+        inputs = [*(nn.functional.normalize(x) for x in along), self.of_labels(self.labels[rows])]
+        return self.hagnn(nodes) + self.head(torch.cat(inputs, 1))
+
+
+def train_extended(graph: HeteroGraph, config: Config, lab: Lab) -> Report:
+    task = Classification(graph, config, config.seed)
+    torch.manual_seed(config.seed)
+    model: Any = Extended(Run(config, task.graph, train.choose_metapaths(task.graph, config, lab.progress)[0]))
+    report, test = train.fit(model, task, config, lab.progress), task.graph.split["test"]
+    logits = model(model.nodes[graph.target][test]).detach()
+    return report | {"test": metrics.classification_scores(graph.y[test].numpy(), logits.numpy())}
+
+
+def scores(lab: Lab) -> None:
+    """Macro-F1 / micro-F1 with and without the extension, on a CPU."""
+    rows = []
+    for dataset in lab.datasets("imdb", "dblp"):
+        setups = (lab.setup(dataset, seed=seed, device="cpu") for seed in range(lab.seeds))
+        extended = [lab.kept(("extended", asdict(c)), partial(train_extended, g, c, lab)) for g, c in setups]
+        for name, reports in (("HAGNN", lab.reports(dataset)), ("extended", extended)):
+            rows.append(
+                [dataset, name, *(cell(reports, "macro_f1", "micro_f1", part=part) for part in ("val", "test"))]
+            )
+    table(["Dataset", "Model", "Validation", "Test"], rows)
+
+
+if __name__ == "__main__":
+    main(__doc__, scores)

@@ -1,0 +1,70 @@
+"""Every experiment in quick mode, and the promises that the docs make about the code."""
+
+import importlib
+import inspect
+import re
+import shutil
+import subprocess
+import sys
+from functools import reduce
+
+import pytest
+from conftest import ROOT
+
+
+def script(name, *arguments, before=""):
+    code = f"import runpy, sys; sys.path.insert(0, '.'); {before}runpy.run_path('{name}.py', run_name='__main__')"
+    return subprocess.run(
+        [sys.executable, "-c", code, *arguments], cwd=ROOT / "experiments", capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "tables", "pictures"), [("hagnn_paper", 13, 3), ("msgcn_paper", 5, 4), ("benchmark", 3, 0)]
+)
+def test_quick_mode(name, tables, pictures, tmp_path):
+    done = script(name, "all", "--quick", "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("\n| --- |") == tables and len(list(tmp_path.glob("*.png"))) == pictures
+
+
+def test_resuming_and_working_without_the_plot_extra(tmp_path):
+    first, second = (
+        script("msgcn_paper", "fig7", "--quick", "--out", tmp_path, before="sys.modules['matplotlib'] = None; ")
+        for _ in "12"
+    )
+    assert "| A, B, C |" in first.stdout and first.stdout == second.stdout
+    assert "training on" in first.stderr and "training on" not in second.stderr
+    assert first.returncode == 2 and '".[plot]"' in first.stderr
+
+
+def test_learning_curves(cli):
+    cli.train("--epochs", 3, "--runs", 2)
+    assert script("curves", cli.run).returncode == 0 and (cli.run / "curves.png").stat().st_size > 10_000
+
+
+def test_the_map_of_equations_is_true():
+    page = (ROOT / "docs" / "paper-to-code.md").read_text(encoding="utf-8")
+    for module, name in re.findall(
+        r"`(hagnn|msgcn|graph_ops|hagnn_variants|metapath_search|data|train)\.(?!py`)([\w.]+)`", page
+    ):
+        assert reduce(getattr, name.split("."), importlib.import_module(module))
+    for model, last in (("hagnn", 16), ("msgcn", 13)):
+        for n in range(1, last + 1):
+            (name,) = re.findall(rf"^\| Eq\. {n} \|[^|]*\| `{model}\.([\w.]+)`", page, re.M)
+            source = inspect.getsource(reduce(getattr, name.split("."), importlib.import_module(model)))
+            assert re.search(rf"Eq\. (\d+(, |-))?{n}\b", source), (model, n)
+
+
+@pytest.mark.parametrize("model", ["hagnn", "msgcn"])
+def test_a_model_file_works_in_an_empty_folder(model, tmp_path):
+    page = (ROOT / "docs" / "walkthrough.md").read_text(encoding="utf-8")
+    (program,) = [code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "optimizer" in code]
+    assert len(program.strip().splitlines()) <= 20
+    if model == "msgcn":  # as the page says
+        program = program.replace("hagnn", "msgcn").replace("HAGNN", "MSGCN").replace("metapaths, ", "")
+    for name in (f"{model}.py", "graph_ops.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "lesson.py").write_text(program, encoding="utf-8")
+    done = subprocess.run([sys.executable, "lesson.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert float(done.stdout.split()[-1]) > 0.9
