@@ -130,21 +130,29 @@ PRESETS: dict[str, dict[str, Any]] = {
     "hagnn * lastfm": dict(metapaths="UAU,AUA,TAT"),
     "hagnn * pubmed": dict(metapaths="GSDG,GCG,CGDC,CSDC"),
 
-    "hagnn tuned link": dict(inter_layers=2, stop_on="score", lr=1e-2, dropout=0.2, weight_decay=0.0),
-    "hagnn tuned imdb": dict(inter_layers=6, dropout=0.6, patience=12, row_sum=0.0, positive_weight=2.0),
-    "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", features="ids"),
+    "hagnn tuned link": dict(inter_layers=2, dropout=0.2, weight_decay=0.0, stop_on="score"),
+    "hagnn tuned toy": dict(epochs=60),
+    "hagnn tuned imdb": dict(inter_layers=6, dropout=0.6, attention_dropout=0.2, row_sum=0.0,
+                             lr=7e-3, weight_decay=1e-4, average=0.95, patience=10),
+    "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", dropout=0.6, row_sum=1.0, weight_decay=1e-3),
+    "hagnn tuned acm": dict(inter_layers=2, row_sum=1.0, weight_decay=1e-4),
+    "hagnn tuned lastfm": dict(near_negatives=0.5, epochs=130),
+    "hagnn tuned pubmed": dict(hidden=32, heads=4, inter_layers=3, type_bias=0.5, dropout=0.1, weight_decay=1e-4,
+                               hide_links=0.25, near_negatives=1.0, patience=8),
 
     # The authors' output layer counts as one more inter-type layer.
-    "hagnn paper *": dict(head_dim=64, inter_layers=3, delta="softmax", attention_dropout=0.5,
-                          lr=5e-4, average=0.0, row_sum=0.0, positive_weight=1.0, epochs=300),
+    "hagnn paper *": dict(head_dim=64, inter_layers=3, delta="softmax", attention_dropout=0.5, row_sum=0.0,
+                          lr=5e-4, weight_decay=1e-4, average=0.0, positive_weight=1.0, epochs=300, patience=30),
     "hagnn paper link": dict(features="ids", slope=0.01, inter_layers=2),
     "hagnn paper dblp": dict(features="target"),
     "hagnn paper imdb": dict(inter_layers=6, slope=0.1, lr=1e-3, weight_decay=2e-4),
     "hagnn paper lastfm": dict(heads=2, inter_layers=3),
 
-    "msgcn tuned *": dict(lr=1e-2, weight_decay=5e-4, epochs=500, patience=100, degree_shares=True),
-    "msgcn tuned link": dict(stop_on="score", weight_decay=0.0),
-    "msgcn paper *": dict(hidden=16, weight_decay=5e-4, epochs=1000, patience=1000, average=0.0, row_sum=1.0),
+    "msgcn tuned *": dict(degree_shares=True, lr=0.02, epochs=500, patience=100, stop_on="score"),
+    "msgcn tuned link": dict(dropout=0.2, weight_decay=0.0, epochs=200, patience=30),
+    "msgcn tuned acm-1500": dict(hidden=32, row_sum=1.0, lr=0.03, epochs=1000, patience=200),
+    "msgcn tuned dblp-1500": dict(hidden=32, row_sum=0.0, dropout=0.8, weight_decay=1e-3, epochs=1000, patience=200),
+    "msgcn paper *": dict(hidden=16, row_sum=1.0, lr=5e-3, average=0.0, epochs=1000, patience=1000),
 }  # fmt: skip
 
 

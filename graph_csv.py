@@ -217,7 +217,7 @@ def read_csv(files: dict[str, File]) -> HeteroGraph:
         if "__" not in stem and stem not in types:
             raise InputError(f"{file}: no relation has the node type {stem!r}. The types are {', '.join(types)}")
     tables = {t: _read_nodes(stems[t], notes) for t in types if t in stems}
-    listed = {t: tables[t]["ids"] if t in tables else {} for t in types}
+    listed: dict[str, Any] = {t: tables[t]["ids"] if t in tables else {} for t in types}
     index = {t: {node: i for i, node in enumerate(listed[t])} for t in types}
     edges = {r: _read_edges(file, index[r[0]], index[r[2]], notes) for r, file in relations.items()}
     ids = {t: list(index[t]) for t in types}

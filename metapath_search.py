@@ -206,10 +206,8 @@ def choose(graph: HeteroGraph, adjacency: Adjacency, use_labels: bool) -> tuple[
                 if (edges := estimate_edges(path_counts(adjacency, [c.path]))) <= allowance:
                     picks.append(c)
                     allowance, budget = allowance - edges, budget - edges
-                    agreement = f", label agreement {c.merit:.2f}" * guided
-                    reasons.append(
-                        f"{spell([c.path])}: {kind}, about {edges:,.0f} edges, reaches {c.reach:.0%} of nodes{agreement}"
-                    )
+                    why = f"about {edges:,.0f} edges, reaches {c.reach:.0%} of nodes"
+                    reasons.append(f"{spell([c.path])}: {kind}, {why}" + f", label agreement {c.merit:.2f}" * guided)
                     break
         chosen += [c.path for c in picks]
         if not picks:

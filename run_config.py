@@ -31,16 +31,16 @@ class Config:
     device: str = option("auto", "what to run", "auto takes a GPU if there is one", "auto", "cpu", "cuda")
 
     epochs: int = option(200, "training", "the most epochs", 1, 10**6)
-    patience: int = option(30, "training", "stop after so many epochs without a better validation result", 1, 10**6)
+    patience: int = option(20, "training", "stop after so many epochs without a better validation result", 1, 10**6)
     stop_on: str = option("loss", "training", "the validation result; score is micro-F1 or ROC-AUC", "loss", "score")
-    lr: float = option(5e-3, "training", "Adam's learning rate", 1e-9, 1e9)
-    weight_decay: float = option(1e-4, "training", "the L2 penalty", 0, 1)
+    lr: float = option(1e-2, "training", "Adam's learning rate", 1e-9, 1e9)
+    weight_decay: float = option(5e-4, "training", "the L2 penalty", 0, 1)
     average: float = option(0.9, "training", "decay of the weights' running average; 0 for none", 0, 0.9999)
     features: str = option(
         "given", "training", "the files' features, none, or the labelled type's", "given", "ids", "target"
     )
     row_sum: float = option(
-        4.0, "training", "scale a node's features down to this sum of sizes; 0 for no limit", 0, 1e9
+        8.0, "training", "scale a node's features down to this sum of sizes; 0 for no limit", 0, 1e9
     )
     near_negatives: float = option(0.0, "training", "the share of training non-links that end two steps away", 0, 1)
     hidden: int = option(64, "training", "the hidden width d", 1, 4096)

@@ -117,6 +117,7 @@ def peers(lab: Lab) -> None:
                 intra_layers=2,
                 inter_layers=layers,
                 dropout=0.5,
+                attention_dropout=0.0,
                 features="given",
             )
             paths = catalog.PRESETS[f"hagnn * {dataset}"]
