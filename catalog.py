@@ -122,20 +122,21 @@ DATASETS = {
 # A run takes every row that fits its model, preset, and task or dataset, top down; flags come last.
 # The tuned rows were chosen on validation scores.
 PRESETS: dict[str, dict[str, Any]] = {
-    # Meta-paths from Table XII. ACM has no row there: PAP is strong and PSP weak, as §V-G advises.
+    # Meta-paths from Table XII. ACM has no row there: PAP is strong and PPP (two citations) weaker, as §V-G advises.
     "hagnn * imdb": dict(metapaths="AMDMA,AMA,KMAMK,KMK"),
     "hagnn * dblp": dict(metapaths="APTPA,APA,PAP,PTP"),
-    "hagnn * acm": dict(metapaths="PAP,PSP"),
+    "hagnn * acm": dict(metapaths="PAP,PPP"),
     "hagnn * freebase": dict(metapaths="MBOM,MBOBUM"),
     "hagnn * lastfm": dict(metapaths="UAU,AUA,TAT"),
     "hagnn * pubmed": dict(metapaths="GSDG,GCG,CGDC,CSDC"),
 
-    "hagnn tuned link": dict(inter_layers=2, dropout=0.2, weight_decay=0.0, stop_on="score"),
+    "hagnn tuned link": dict(inter_layers=2, dropout=0.2, attention_dropout=0.0, weight_decay=0.0, stop_on="score"),
     "hagnn tuned toy": dict(epochs=60),
     "hagnn tuned imdb": dict(inter_layers=6, dropout=0.6, attention_dropout=0.2, row_sum=0.0,
                              lr=7e-3, weight_decay=1e-4, average=0.95, patience=10),
-    "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", dropout=0.6, row_sum=1.0, weight_decay=1e-3),
-    "hagnn tuned acm": dict(inter_layers=2, row_sum=1.0, weight_decay=1e-4),
+    "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", attention_dropout=0.5, row_sum=1.0, weight_decay=1e-3,
+                             average=0.95, patience=12),
+    "hagnn tuned acm": dict(inter_layers=3, attention_dropout=0.5, row_sum=1.0, weight_decay=1e-4, patience=15),
     "hagnn tuned lastfm": dict(near_negatives=0.5, epochs=130),
     "hagnn tuned pubmed": dict(hidden=32, heads=4, inter_layers=3, type_bias=0.5, dropout=0.1, weight_decay=1e-4,
                                hide_links=0.25, near_negatives=1.0, patience=8),

@@ -57,7 +57,7 @@ class Config:
     type_bias: float = option(0.0, "HAGNN", "the starting size of a bias for each type in Eq. 3; 0 for none", 0, 10)
     hide_links: float = option(0.0, "HAGNN", "the share of links that a step hides and predicts; 0 hides none", 0, 0.9)
     slope: float = option(0.05, "HAGNN", "the LeakyReLU's slope", 1e-6, 1)
-    attention_dropout: float = option(0.0, "HAGNN", "dropout on the inter-type attention", 0, 0.99)
+    attention_dropout: float = option(0.3, "HAGNN", "dropout on the inter-type attention", 0, 0.99)
     positive_weight: float = option(2.0, "HAGNN", "the weight of a true label in the multi-label loss", 0.01, 100)
     variant: str = option("full", "HAGNN", "an ablation from Table IX", *VARIANTS)
 
