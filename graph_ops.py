@@ -8,10 +8,10 @@ In every matrix, row v lists the neighbours u that v listens to.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, reduce
 from itertools import accumulate, pairwise
-from operator import add, matmul
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -93,10 +93,11 @@ class Matrix:
         return _Product.apply(self, x)
 
     def times(self, x: Tensor, transpose: bool) -> Tensor:
-        if isinstance(self.matrix, Tensor):
-            self.matrix = self.matrix.to(x)
-            return (self.matrix.T if transpose else self.matrix) @ x
         key = (x.device, x.dtype, transpose)
+        if isinstance(self.matrix, Tensor):
+            if key not in self._placed:
+                self._placed[key] = (self.matrix.T if transpose else self.matrix).to(x).contiguous()
+            return matmul(self._placed[key], x)
         if key not in self._placed:
             csr = self.matrix.T.tocsr() if transpose else self.matrix
             columns, starts = (torch.from_numpy(a).to(x.device) for a in (csr.indices, csr.indptr[:-1]))
@@ -156,17 +157,17 @@ class SumOfProducts:
 
     def rows(self, index: np.ndarray | slice) -> sp.csr_array:
         """These rows of the result."""
-        return reduce(add, (reduce(matmul, rest, first[index]) for first, *rest in self.terms))
+        return reduce(operator.add, (reduce(operator.matmul, rest, first[index]) for first, *rest in self.terms))
 
     def row_sums(self) -> np.ndarray:
         """The result times a vector of ones, in floating point, which cannot wrap round."""
-        return reduce(add, map(_row_sums, self.terms))
+        return reduce(operator.add, map(_row_sums, self.terms))
 
     @cached_property
     def row_bounds(self) -> np.ndarray:
         """For each row, a bound on the entries held while it is worked out."""
         prefixes = (term[: i + 1] for term in self.terms for i in range(len(term)))
-        return reduce(add, (np.minimum(_row_sums(p), p[-1].shape[1]) for p in prefixes))
+        return reduce(operator.add, (np.minimum(_row_sums(p), p[-1].shape[1]) for p in prefixes))
 
     def blocks(self, index: np.ndarray | None = None) -> Iterator[sp.csr_array]:
         """Rows `index` (default: all) of the result, a few at a time."""
@@ -180,7 +181,7 @@ class SumOfProducts:
 
     def __matmul__(self, x: Tensor) -> Tensor:
         """A·(B·x): the product with x, without ever forming A·B."""
-        return reduce(add, (reduce(lambda y, m: m @ y, term[::-1], x) for term in self._matrices))
+        return reduce(operator.add, (reduce(lambda y, m: m @ y, term[::-1], x) for term in self._matrices))
 
 
 def _row_sums(factors: Sequence[sp.csr_array]) -> np.ndarray:
@@ -227,8 +228,9 @@ class Graph:
     def T(self) -> Graph:
         return self if self.symmetric else self._transpose
 
-    def layout(self, device: torch.device, heads: int) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
-        """Blocks of rows (R,) with their columns (R, W), and each row's place once they are joined."""
+    def layout(self, h: Tensor) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
+        """For values like h: blocks of rows (R,) with their columns (R, W), and the rows without edges."""
+        device, heads = h.device, h.shape[1]
         if (device, heads) not in self._layouts:
             size = self.block_size(device) // heads
             degree = np.diff(self.pattern.indptr)
@@ -241,9 +243,7 @@ class Graph:
                 columns = np.full((len(rows), width), self.shape[1], np.int32)
                 columns[np.arange(width) < degree[rows, None]] = self.pattern[rows].indices
                 blocks.append((torch.from_numpy(rows).to(device), torch.from_numpy(columns).to(device)))
-            # Rows without edges all take the place just after the last block.
-            place = np.minimum(np.argsort(order), np.count_nonzero(degree))
-            self._layouts[device, heads] = blocks, torch.from_numpy(place).to(device)
+            self._layouts[device, heads] = blocks, torch.from_numpy(np.flatnonzero(degree == 0)).to(device)
         return self._layouts[device, heads]
 
 
@@ -260,7 +260,7 @@ def attend(graph: Graph, h: Tensor, s: Tensor, t: Tensor, slope: float, dropout:
 
     No dot product is left on an edge: every sum is a sparse product. The forward pass takes
     the sums over u. The backward pass takes those over v on the transposed graph, where it
-    recomputes α from two numbers a node.
+    recomputes α from the scores and each softmax's maximum and total.
 
     Dropout must drop the same edges on both graphs. So each node draws a lot, and an edge is
     dropped by the sum of its two lots modulo 1, which is independent for any two edges.
@@ -273,52 +273,49 @@ def attend(graph: Graph, h: Tensor, s: Tensor, t: Tensor, slope: float, dropout:
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: Graph, h: Tensor, s: Tensor, t: Tensor, slope: float, p: float) -> Tensor:
-        blocks, place = graph.layout(h.device, h.shape[1])
-        learning = any(ctx.needs_input_grad)
-        s_, t_, h_ = _by_head(s, -torch.inf), _by_head(t), _table(h)  # the dummy column gets α = 0
-        lots = [torch.rand_like(s_), torch.rand_like(t_)] if p else []
-        o, qh, q_sum, top, peak = [], [], [], [], []
-        for rows, columns in blocks:
-            index = columns.long()
-            e = F.leaky_relu_(_gather(s_, index).add_(t_[:, rows, None]), slope)  # (K, R, W)
-            alpha = e.softmax(2)
-            keep = _keep(p, _gather(lots[0], index) + lots[1][:, rows, None]) if p else None
-            o.append(_product(alpha, keep, columns, h_))  # (R, K, d)
-            if learning:
+        blocks, lone = graph.layout(h)
+        s_, h_ = _by_head(s, -torch.inf), _table(h, graph)  # the dummy column gets α = 0
+        lot_u, lot_v = (torch.rand_like(s), torch.rand_like(t)) if p else (s[:0], t[:0])
+        out, qh = (h.new_empty(len(t), *h.shape[1:]).index_fill_(0, lone, 0) for _ in range(2))
+        per_node, lot_u_ = t.new_ones(*t.shape, 3), _by_head(lot_u)
+        for v, columns in blocks:
+            u, bags = columns.long(), _bags(columns, h)
+            e = F.leaky_relu_(_gather(s_, u).add_(t[v, :, None]), slope)  # (R, K, W)
+            # Softmax, written out: torch's own is slow on short rows.
+            alpha = (e - (top := e.amax(2, keepdim=True))).exp_()
+            alpha /= (total := alpha.sum(2, keepdim=True))
+            keep = _keep(p, _gather(lot_u_, u).add_(lot_v[v, :, None])) if p else None
+            out.index_copy_(0, v, _product(alpha, keep, bags, h_))  # (R, K, d)
+            if any(ctx.needs_input_grad):
                 q = torch.ops.aten.leaky_relu_backward(alpha, e, slope, True)
-                qh.append(_product(q, keep, columns, h_))
-                q_sum.append(q.sum(2).T)
-                # α_vu = exp(e_vu − top_v)·peak_v, from the row's largest e and largest α.
-                top.append(e.amax(2).T)
-                peak.append(alpha.amax(2).T)
-        out = _join(o, place, h)
-        if learning:
-            ctx.constants = graph, slope, p, lots
-            ctx.save_for_backward(h, s, t, out, _join(qh, place, h), *(_join(x, place, s) for x in (q_sum, top, peak)))
+                qh.index_copy_(0, v, _product(q, keep, bags, h_))
+                per_node.index_copy_(0, v, torch.cat([q.sum(2, keepdim=True), top, total], 2))
+        ctx.constants = graph, slope, p
+        ctx.save_for_backward(h, s, t, lot_u, lot_v, out, qh, *per_node.unbind(2))
         return out
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        graph, slope, p, lots = ctx.constants
-        h, s, t, out, qh, q_sum, top, peak = ctx.saved_tensors
+        graph, slope, p = ctx.constants
+        h, s, t, lot_u, lot_v, out, qh, q_sum, top, total = ctx.saved_tensors
         c = (g * out).sum(2)  # (M, K)
         dt = (g * qh).sum(2) - c * q_sum
 
-        blocks, place = graph.T.layout(h.device, h.shape[1])
-        s_, t_, top_ = _by_head(s), _by_head(t), _by_head(top, torch.inf)
-        g_, c_ = _table(g * peak[:, :, None]), _by_head(c * peak)  # peak_v is applied here, once a node
-        dh, qg, qc = [], [], []
-        for rows, columns in blocks:
-            index = columns.long()
-            e = F.leaky_relu_(_gather(t_, index).add_(s_[:, rows, None]), slope)  # (K, R, W)
-            alpha = (e - _gather(top_, index)).exp_()
+        blocks, lone = graph.T.layout(h)
+        t_, top_, lot_v_ = _by_head(t), _by_head(top, torch.inf), _by_head(lot_v)
+        # α_vu = exp(e_vu − top_v) / total_v. The division is done here, once a node.
+        g_, c_ = _table(g / total[:, :, None], graph), _by_head(c / total)
+        dh, ds = torch.empty_like(h).index_fill_(0, lone, 0), torch.zeros_like(s)
+        for u, columns in blocks:
+            v, bags = columns.long(), _bags(columns, g)
+            e = F.leaky_relu_(_gather(t_, v).add_(s[u, :, None]), slope)  # (R, K, W)
+            alpha = (e - _gather(top_, v)).exp_()
             q = torch.ops.aten.leaky_relu_backward(alpha, e, slope, True)
-            keep = _keep(p, _gather(lots[1], index) + lots[0][:, rows, None]) if p else None
-            dh.append(_product(alpha, keep, columns, g_))
-            qg.append(_product(q, keep, columns, g_))
-            qc.append(_gather(c_, index).mul_(q).sum(2).T)
-        ds = (h * _join(qg, place, h)).sum(2) - _join(qc, place, s)
-        return None, _join(dh, place, h), ds, dt, None, None
+            keep = _keep(p, _gather(lot_v_, v).add_(lot_u[u, :, None])) if p else None
+            dh.index_copy_(0, u, _product(alpha, keep, bags, g_))
+            h_qg = _product(q, keep, bags, g_).mul_(h.index_select(0, u)).sum(2)
+            ds.index_copy_(0, u, h_qg - _gather(c_, v).mul_(q).sum(2))
+        return None, dh, ds, dt, None, None
 
 
 def _by_head(x: Tensor, dummy: float = 0.0) -> Tensor:
@@ -326,34 +323,36 @@ def _by_head(x: Tensor, dummy: float = 0.0) -> Tensor:
     return F.pad(x.detach().T, (0, 1), value=dummy).contiguous()
 
 
-def _table(h: Tensor) -> list[Tensor]:
-    """(N, K, d) → slices of ((N + 1)·K, 32): narrow tables stay in cache, and are a quarter faster."""
-    return [torch.cat([x, x.new_zeros(1, *x.shape[1:])]).flatten(0, 1) for x in h.detach().split(32, 2)]
+def _table(h: Tensor, graph: Graph) -> list[Tensor]:
+    """(N, K, d) → (N·K, d). On a dense graph, slices of 32 columns stay in cache and are a quarter faster."""
+    width = 32 if graph.pattern.nnz > 50 * len(h) else h.shape[2]
+    return [x.contiguous() for x in h.detach().flatten(0, 1).split(width, 1)]
 
 
 def _gather(x: Tensor, index: Tensor) -> Tensor:
-    """x[:, index], (K, R, W), written so that it runs on every core."""
-    return x[:, None].expand(-1, len(index), -1).gather(2, index.expand(len(x), -1, -1))
+    """x[k, index[r, w]], (R, K, W), written so that it runs on every core."""
+    return x.expand(len(index), -1, -1).gather(2, index[:, None].expand(-1, len(x), -1))
 
 
 def _keep(p: float, lots: Tensor) -> Tensor:
     return lots.frac_().ge_(p).div_(1 - p)
 
 
-def _product(weights: Tensor, keep: Tensor | None, columns: Tensor, table: list[Tensor]) -> Tensor:
-    """Σ_w weights[k, r, w]·h[columns[r, w], k]: (R, K, d)."""
-    heads, rows, _ = weights.shape
-    weights = (weights if keep is None else weights * keep).flatten(0, 1)
-    if heads > 1:  # K heads are one head on a graph with K copies of each node
-        head = torch.arange(heads, dtype=columns.dtype, device=columns.device)
-        columns = (columns * heads + head[:, None, None]).flatten(0, 1)
-    parts = [F.embedding_bag(columns, part, mode="sum", per_sample_weights=weights) for part in table]
-    return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).view(heads, rows, -1).transpose(0, 1)
+def _bags(columns: Tensor, h: Tensor) -> Tensor:
+    """K heads are one head on a graph with K copies of each node: (R·K, W) rows of the table."""
+    n, heads, _ = h.shape
+    columns = columns.clamp(max=n - 1)  # padding has weight 0, so any node can stand in
+    if heads == 1:
+        return columns
+    head = torch.arange(heads, dtype=columns.dtype, device=columns.device)
+    return (columns[:, None] * heads + head[:, None]).flatten(0, 1)
 
 
-def _join(blocks: list[Tensor], place: Tensor, like: Tensor) -> Tensor:
-    """Put the blocks' rows back in the graph's order, with zeros for rows without edges."""
-    return torch.cat([*blocks, like.new_zeros(1, *like.shape[1:])]).index_select(0, place)
+def _product(weights: Tensor, keep: Tensor | None, bags: Tensor, table: list[Tensor]) -> Tensor:
+    """Σ_w weights[r, k, w]·h[columns[r, w], k]: (R, K, d)."""
+    kept = (weights if keep is None else weights * keep).flatten(0, 1)
+    parts = [F.embedding_bag(bags, part, mode="sum", per_sample_weights=kept) for part in table]
+    return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).unflatten(0, weights.shape[:2])
 
 
 # ---------------------------------------------------------------- Doing less
@@ -397,6 +396,13 @@ class Plans:
                 raise ValueError("a node is asked for twice")
             self.known = dict(list(self.known.items())[-2:]) | {key: self.prepare(index)}
         return self.known[key]
+
+
+def matmul(x: Tensor, W: Tensor) -> Tensor:
+    """x @ W. On a CPU, torch gives a 1×1 convolution to oneDNN, which can be twice as fast."""
+    if x.device.type != "cpu" or x.numel() * W.shape[1] < 2**22:  # too small to repay the call
+        return x @ W
+    return F.conv2d(x[None, None].permute(0, 3, 1, 2), W.T[:, :, None, None]).permute(0, 2, 3, 1).flatten(0, 2)
 
 
 def dropout(x: Tensor, p: float, training: bool) -> Tensor:

@@ -147,11 +147,12 @@ class Attention(nn.Module):
         """Returns Σ_u α_vu·W·h_u for the graph's rows v, and W·h for every node."""
         W = self.W.unflatten(1, self.a.shape[1:])  # (width, K, head_dim)
         # Eq. 7, 10: aᵀ·W[h_v ‖ h_u] = t_v + s_u, one number for each end of the edge
-        t, s = (h @ torch.einsum("wkd,ekd->wek", W, self.a).flatten(1)).chunk(2, 1)  # (N, K) each
+        Wa = torch.einsum("wkd,ekd->wek", W, self.a).flatten(1)  # (width, 2K)
+        t, s = ops.matmul(h, Wa).chunk(2, 1)  # (N, K) each
         t = t[: graph.shape[0]]
         self.last_scores = s.detach(), t.detach()
         # Authors' code: the values are W·h_u. With bare h_u, each layer would be K times wider.
-        values = (h @ self.W).unflatten(1, self.a.shape[1:])  # (N, K, head_dim)
+        values = ops.matmul(h, self.W).unflatten(1, self.a.shape[1:])  # (N, K, head_dim)
         # Eq. 7, 10: α_vu = softmax over v's neighbours u of LeakyReLU(t_v + s_u)
         mixed = ops.attend(graph, values, s, t, self.slope, self.dropout if self.training else 0.0)
         # Eq. 11: the K heads side by side

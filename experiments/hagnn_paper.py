@@ -182,7 +182,6 @@ def auto(lab: Lab) -> None:
     table(["Dataset", "Preset's list", "auto", "Seed 0's choice"], rows)
 
 
-@torch.no_grad()
 def _phases(lab: Lab) -> tuple[Any, Any, list[str]]:
     run = lab.run("dblp")
     test = run.graph.split["test"]

@@ -33,17 +33,24 @@ def floor(epoch: Callable[[], Any]) -> float:
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
 
+    from graph_ops import matmul
+
     a, big = torch.randn(2048, 2048), torch.randn(2, 2**26)
-    flops, bandwidth = 2 * 2048**3 / best_time(lambda: a @ a), big.nbytes / best_time(lambda: big[0].copy_(big[1]))
+    flops = 2 * 2048**3 / min(best_time(lambda: a @ a), best_time(lambda: matmul(a, a)))
+    bandwidth = big.nbytes / best_time(lambda: big[0].copy_(big[1]))
     total = 0.0
+
+    def dense(x: Any, W: Any, out: Any) -> float:
+        return max(2 * out.numel() * x.shape[1] / flops, (x.nbytes + W.nbytes + out.nbytes) / bandwidth)
 
     class Tally(TorchDispatchMode):
         def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             nonlocal total
             out = function(*args, **kwargs or {})
-            if function is torch.ops.aten.mm.default:
-                moved = args[0].nbytes + args[1].nbytes + out.nbytes
-                total += max(2 * out.numel() * args[0].shape[1] / flops, moved / bandwidth)
+            if function.__name__ in ("mm.default", "convolution.default"):  # `graph_ops.matmul` is the second
+                total += dense(args[0], args[1], out)
+            elif function.__name__ == "convolution_backward.default":
+                total += 2 * dense(args[1], args[2], args[0])
             elif "embedding_bag" in function.__name__:
                 table, columns = args[:2]
                 total += max(2 * len(columns) * table.shape[1] / flops, (columns.nbytes + out[0].nbytes) / bandwidth)

@@ -164,3 +164,13 @@ def test_cuda_matches_cpu():
         got = model.cuda()(torch.arange(7))
         got.sum().backward()
         torch.testing.assert_close(got.cpu(), want, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_matmul_is_the_plain_product(dtype):
+    torch.manual_seed(0)
+    x, W = (torch.randn(shape, dtype=dtype, requires_grad=True) for shape in ((2500, 70), (70, 30)))
+    g, fast, plain = torch.randn(2500, 30, dtype=dtype), ops.matmul(x, W), x @ W
+    torch.testing.assert_close(
+        *([out, *torch.autograd.grad(out, (x, W), g)] for out in (fast, plain)), rtol=1e-4, atol=1e-3
+    )
