@@ -51,10 +51,12 @@ def clustering_scores(y: np.ndarray, z: np.ndarray, k: int, seed: int) -> dict[s
     """NMI and ARI of k-means on the embeddings z: the tightest of 10 starts, chosen without y."""
     from scipy.cluster.vq import kmeans, vq  # slow to import, and not needed until training ends
 
+    # An embedding's length mostly tells how sure the model is, so only directions are compared.
+    z = z.astype(float) / np.linalg.norm(z, axis=1, keepdims=True).clip(min=1e-30)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about empty clusters, which the score will show
-        centres, _ = kmeans(z.astype(float), min(k, len(z)), iter=10, seed=seed)
-    clusters, _ = vq(z.astype(float), centres)
+        centres, _ = kmeans(z, min(k, len(z)), iter=10, seed=seed)
+    clusters, _ = vq(z, centres)
     return {"nmi": nmi(y, clusters), "ari": ari(y, clusters)}
 
 

@@ -30,7 +30,7 @@ class Settings:
     hidden: int = 16
     dropout: float = 0.5
     fusion: str = "degree"  # "degree" (Eq. 7), "edges" (Eq. 5-6) or "mean" (MSGCN-mean)
-    degree_shares: bool = False  # beyond the paper: divide Eq. 7's degrees by the node's total
+    degree_shares: bool = False  # beyond the paper: Eq. 7's degrees count self loops, and sum to 1
 
 
 # ---------------------------------------------------------------- §4.1: decomposition
@@ -96,10 +96,13 @@ def normalize(A: sp.csr_array) -> sp.csr_array:
 def fusion_weights(subgraphs: Sequence[sp.csr_array], settings: Settings) -> np.ndarray:
     """w[i, j]: the weight of subgraph i for node j."""
     degree = np.stack([A.sum(1) for A in subgraphs]).astype(float)  # (R, N)
+    if settings.fusion == "degree" and settings.degree_shares:
+        # Beyond the paper: the degrees of A + I, which Â uses, as shares of the node's total.
+        degree = np.stack([ops.with_self_loops(A).sum(1) for A in subgraphs])
+        return degree / degree.sum(0)
     if settings.fusion == "degree":
         # Eq. 7: w_ij = D_ij. A node without any edge would get no logits, so it takes the mean.
-        w = np.where(degree.any(0), degree, 1 / len(subgraphs))
-        return w / w.sum(0) if settings.degree_shares else w
+        return np.where(degree.any(0), degree, 1 / len(subgraphs))
     if settings.fusion == "edges" and degree.any():
         # Eq. 6: w_i = |E_i| / |E|
         return np.broadcast_to(degree.sum(1, keepdims=True) / degree.sum(), degree.shape)
@@ -144,11 +147,12 @@ class MSGCN(nn.Module):
     def embed(self, nodes: Tensor) -> Tensor:
         """The fused vectors of these nodes, just before W⁽¹⁾."""
         first, second = self.layers[nodes]
+        drop = partial(ops.dropout, p=self.settings.dropout, training=self.training)
         # Eq. 3: X⁽¹⁾ = ReLU(Â_i·X·W⁽⁰⁾), in every subgraph i
-        hidden = F.relu(first @ self.content() + self.bias)  # (up to R·N, hidden)
+        hidden = F.relu(first @ drop(self.content()) + self.bias)  # (up to R·N, hidden)
         # Eq. 4: Z_i = Â_i·X⁽¹⁾·W⁽¹⁾
         # Eq. 5, 7: Σ_i w_ij·Z_ij. W⁽¹⁾ is the same for all i, so `classify` applies it after the sum.
-        return second @ ops.dropout(hidden, self.settings.dropout, self.training)  # (nodes, hidden)
+        return second @ drop(hidden)  # (nodes, hidden)
 
     def classify(self, z: Tensor) -> Tensor:
         """Logits, whose softmax is H. Authors' code: Eq. 4's own softmax is left out."""

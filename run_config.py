@@ -62,7 +62,7 @@ class Config:
     variant: str = option("full", "HAGNN", "an ablation from Table IX", *VARIANTS)
 
     fusion: str = option("degree", "MSGCN", "Eq. 7, MSGCN-mean, or Eq. 5-6", "degree", "mean", "edges")
-    degree_shares: bool = option(False, "MSGCN", "divide Eq. 7's degrees by each node's total")
+    degree_shares: bool = option(False, "MSGCN", "count self loops in Eq. 7's degrees, and scale them to sum to 1")
     merge: str = option("", "MSGCN", "relations that share a subgraph, such as meta_1+meta_2, or all")
     new_nodes: str = option("weighted", "MSGCN", "Eq. 13, Eq. 9, or the convolution", "weighted", "uniform", "forward")
     samples: int = option(10, "MSGCN", "m, the neighbours sampled for a new node", 1, 1000)

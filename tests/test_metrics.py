@@ -38,4 +38,6 @@ def test_clustering_finds_separate_groups():
     y = np.arange(90) % 3
     z = 9 * np.eye(3)[y] + np.random.default_rng(0).normal(size=(90, 3))
     assert metrics.clustering_scores(y, z, 3, 0) == pytest.approx({"nmi": 1, "ari": 1})
+    lengths = np.geomspace(0.01, 100, 90)[:, None]
+    assert metrics.clustering_scores(y, lengths * z, 3, 0) == pytest.approx({"nmi": 1, "ari": 1})
     assert metrics.clustering_scores(y, 0 * z, 3, 0) == pytest.approx({"nmi": 0, "ari": 0})

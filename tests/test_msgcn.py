@@ -41,6 +41,8 @@ def test_model_matches_the_paper(fusion, shares, merged):
         Z.append({v: model.W1.weight @ mean(hidden, v) for v in xw})
     for v in xw:  # Eq. 5-7
         w = [{"degree": len(g[v]), "edges": sum(map(len, g.values())), "mean": 1}[fusion] for g in subgraphs]
+        if shares:
+            w = [len(g[v] | {v}) for g in subgraphs]
         if fusion != "degree" or shares or not any(w):
             w = [x / sum(w) if any(w) else 1 / len(w) for x in w]
         want.append(sum(w_i * Z_i[v] for w_i, Z_i in zip(w, Z, strict=True)) + model.W1.bias)
