@@ -134,12 +134,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "hagnn tuned toy": dict(epochs=60),
     "hagnn tuned imdb": dict(inter_layers=6, dropout=0.6, attention_dropout=0.2, row_sum=0.0,
                              lr=7e-3, weight_decay=1e-4, average=0.95, patience=10),
-    "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", attention_dropout=0.5, row_sum=1.0, weight_decay=1e-3,
-                             average=0.95, patience=12),
+    "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", features="ids", inter_layers=3, beta=0.7, attention_dropout=0.0,
+                             lr=5e-3),
     "hagnn tuned acm": dict(inter_layers=3, attention_dropout=0.5, row_sum=1.0, weight_decay=1e-4, patience=15),
     "hagnn tuned lastfm": dict(near_negatives=0.5, epochs=130),
-    "hagnn tuned pubmed": dict(hidden=32, heads=4, inter_layers=3, type_bias=0.5, dropout=0.1, weight_decay=1e-4,
-                               hide_links=0.25, near_negatives=1.0, patience=8),
+    "hagnn tuned pubmed": dict(hidden=32, heads=4, type_bias=0.5, dropout=0.0, lr=0.03, weight_decay=1e-3,
+                               hide_links=0.1, near_negatives=1.0, epochs=120),
 
     # The authors' output layer counts as one more inter-type layer.
     "hagnn paper *": dict(head_dim=64, inter_layers=3, delta="softmax", attention_dropout=0.5, row_sum=0.0,
