@@ -138,8 +138,8 @@ PRESETS: dict[str, dict[str, Any]] = {
                              lr=5e-3),
     "hagnn tuned acm": dict(inter_layers=3, attention_dropout=0.5, row_sum=1.0, weight_decay=1e-4, patience=15),
     "hagnn tuned lastfm": dict(near_negatives=0.5, epochs=130),
-    "hagnn tuned pubmed": dict(hidden=32, heads=4, type_bias=0.5, dropout=0.0, lr=0.03, weight_decay=1e-3,
-                               hide_links=0.1, near_negatives=1.0, epochs=120),
+    "hagnn tuned pubmed": dict(hidden=32, heads=4, intra_layers=1, type_bias=0.5, dropout=0.0, lr=0.03,
+                               weight_decay=1e-3, hide_links=0.1, near_negatives=1.0),
 
     # The authors' output layer counts as one more inter-type layer.
     "hagnn paper *": dict(head_dim=64, inter_layers=3, delta="softmax", attention_dropout=0.5, row_sum=0.0,

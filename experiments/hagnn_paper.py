@@ -214,7 +214,7 @@ def fig6(lab: Lab) -> None:
 
 def fig8(lab: Lab) -> None:
     """Fig. 8: the effect of β. The paper finds it slight."""
-    betas, names = (0.1, 0.2, 0.3, 0.4, 0.5), lab.datasets("dblp", "imdb", "pubmed")
+    betas, names = (0.1, 0.3, 0.5, 0.7), lab.datasets("dblp", "imdb", "pubmed")
     reports = {d: [lab.reports(d, beta=beta) for beta in betas] for d in names}
     table(["β", *names], ([beta, *(cell(reports[d][i], *keys(d)) for d in names)] for i, beta in enumerate(betas)))
     with picture(lab.out / "hagnn-fig8.png", len(names)) as panels:
