@@ -148,7 +148,7 @@ def peers(lab: Lab) -> None:
 def scale(lab: Lab) -> None:
     """Generated graphs with the schemas and sizes of the paper's largest, for three epochs."""
     rows = []
-    for name in lab.datasets("freebase/10", "freebase", "rcdd", "trd"):
+    for name in lab.datasets("freebase/10", "freebase/4", "freebase", "rcdd", "trd"):
         lab.progress.say(f"timing a generated {name}")
         settings = {"generated": "freebase/1000" if lab.quick else name, "epochs": 3}
         m = lab.kept(("scale", settings), partial(measure, settings))
