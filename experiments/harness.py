@@ -47,7 +47,8 @@ class Lab:
     def setup(self, dataset: str, **settings: Any) -> tuple[HeteroGraph, Config]:
         if self.quick:
             link = {"link": "writes"} if dataset in ("lastfm", "pubmed") else {}
-            dataset, settings = "toy", settings | link | {"epochs": 2, "metapaths": "APA,APTPA,PAP"}
+            paths = {} if settings.get("model") == "msgcn" else {"metapaths": "APA,APTPA,PAP"}
+            dataset, settings = "toy", settings | link | paths | {"epochs": 2}
         if dataset not in self.graphs:
             self.graphs[dataset] = catalog.load(dataset, say=self.progress.say)
         return self.graphs[dataset], catalog.configure(self.graphs[dataset], dataset=dataset, **settings)
