@@ -134,8 +134,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "hagnn tuned toy": dict(epochs=60),
     "hagnn tuned imdb": dict(inter_layers=6, dropout=0.6, attention_dropout=0.2, row_sum=0.0,
                              lr=7e-3, weight_decay=1e-4, average=0.95, patience=10),
-    "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", features="ids", inter_layers=3, beta=0.7, attention_dropout=0.0,
-                             lr=5e-3, epochs=160, patience=60),  # the validation loss has a hump near epoch 45
+    "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", features="ids", inter_layers=3, attention_dropout=0.0,
+                             label_smoothing=0.3, weight_decay=1e-3, epochs=80),
     "hagnn tuned acm": dict(inter_layers=3, attention_dropout=0.5, row_sum=1.0, weight_decay=1e-4, patience=15),
     "hagnn tuned lastfm": dict(near_negatives=0.5, epochs=130),
     "hagnn tuned pubmed": dict(hidden=32, heads=4, intra_layers=1, type_bias=0.5, dropout=0.0, lr=0.03,

@@ -33,7 +33,9 @@ class Classification:
         self.graph, self.grown, self.seed = split_nodes(graph, seed), None, seed
         self.criterion: Any = msgcn.loss
         if config.model == "hagnn":
-            self.criterion = partial(hagnn.classification_loss, positive_weight=config.positive_weight)
+            self.criterion = partial(
+                hagnn.classification_loss, positive_weight=config.positive_weight, smoothing=config.label_smoothing
+            )
         if config.task == "inductive":
             self.graph, self.grown = hide_half(self.graph, seed)
 

@@ -288,11 +288,11 @@ class HAGNN(nn.Module):
 # ---------------------------------------------------------------- §IV-E: training
 
 
-def classification_loss(logits: Tensor, y: Tensor, positive_weight: float = 1.0) -> Tensor:
+def classification_loss(logits: Tensor, y: Tensor, positive_weight: float = 1.0, smoothing: float = 0.0) -> Tensor:
     """The mean loss, for class numbers y (nodes,) or for 0/1 rows y (nodes, C)."""
     if y.dim() == 1:
-        # Eq. 14: L = −Σ_v Σ_c y_v[c]·log softmax(z_v^nc)[c]
-        return F.cross_entropy(logits, y)
+        # Eq. 14: L = −Σ_v Σ_c y_v[c]·log softmax(z_v^nc)[c]. Smoothing y is beyond the paper.
+        return F.cross_entropy(logits, y, label_smoothing=smoothing)
     # Eq. 15: L = −Σ_v Σ_c y·log σ(z) + (1 − y)·log(1 − σ(z)). The weight is beyond the paper.
     return F.binary_cross_entropy_with_logits(logits, y.to(logits), pos_weight=logits.new_tensor(positive_weight))
 

@@ -59,6 +59,7 @@ class Config:
     slope: float = option(0.05, "HAGNN", "the LeakyReLU's slope", 1e-6, 1)
     attention_dropout: float = option(0.3, "HAGNN", "dropout on the inter-type attention", 0, 0.99)
     positive_weight: float = option(2.0, "HAGNN", "the weight of a true label in the multi-label loss", 0.01, 100)
+    label_smoothing: float = option(0.0, "HAGNN", "in the single-label loss, the share spread over all classes", 0, 0.9)
     variant: str = option("full", "HAGNN", "an ablation from Table IX", *VARIANTS)
 
     fusion: str = option("degree", "MSGCN", "Eq. 7, MSGCN-mean, or Eq. 5-6", "degree", "mean", "edges")

@@ -149,6 +149,8 @@ def test_losses_and_decoder():
     z, y, many = torch.randn(5, 3), torch.tensor([0, 2, 1, 1, 0]), torch.randint(2, (5, 3))
     single = -sum(math.log(z[v, y[v]].exp() / z[v].exp().sum()) for v in range(5)) / 5
     assert hagnn.classification_loss(z, y) == pytest.approx(single, rel=1e-5)
+    uniform = -sum(math.log(z[v, c].exp() / z[v].exp().sum()) for v, c in np.ndindex(5, 3)) / 15
+    assert hagnn.classification_loss(z, y, smoothing=0.3) == pytest.approx(0.7 * single + 0.3 * uniform, rel=1e-5)
     p = 1 / (1 + (-z).exp())
     for weight in (1, 2):
         multi = -sum(weight * math.log(p[i]) if many[i] else math.log(1 - p[i]) for i in np.ndindex(5, 3)) / 15
