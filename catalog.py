@@ -152,7 +152,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "msgcn tuned *": dict(degree_shares=True, lr=0.02, epochs=500, patience=100, stop_on="score"),
     "msgcn tuned link": dict(dropout=0.2, weight_decay=0.0, epochs=200, patience=30),
     "msgcn tuned acm-1500": dict(hidden=32, row_sum=1.0, lr=0.03, epochs=1000, patience=200),
-    "msgcn tuned dblp-1500": dict(hidden=32, row_sum=0.0, dropout=0.8, weight_decay=1e-3, epochs=1000, patience=200),
+    "msgcn tuned dblp-1500": dict(hidden=32, dropout=0.8, weight_decay=1e-3, average=0.98, epochs=1000, patience=200),
     "msgcn paper *": dict(hidden=16, row_sum=1.0, lr=5e-3, average=0.0, epochs=1000, patience=1000),
 }  # fmt: skip
 

@@ -84,10 +84,10 @@ def _compare(
     with picture(lab.out / f"{name}.png", 1) as (axes,):
         for i, (dataset, reports) in enumerate(results.items()):
             mean, spread = zip(*(percent(r, "accuracy") for r in reports), strict=True)
-            axes.errorbar(
-                columns, mean, spread, color=COLORS[i], marker=MARKERS[i], capsize=4, ms=8, ls="", label=dataset
-            )
-        axes.set(title=title, xlabel=xlabel, ylabel="test accuracy (%)")
+            x = [column + 0.15 * (i - (len(results) - 1) / 2) for column in range(len(columns))]  # side by side
+            axes.errorbar(x, mean, spread, color=COLORS[i], marker=MARKERS[i], capsize=4, ms=8, ls="", label=dataset)
+        axes.set(title=title, xlabel=xlabel, ylabel="test accuracy (%)", xticks=range(len(columns)))
+        axes.set_xticklabels(columns)
         axes.margins(x=0.1, y=0.15)
         axes.figure.legend(loc="outside lower center", ncols=2, frameon=False)
 

@@ -6,10 +6,14 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from functools import reduce
 
 import pytest
+import torch
 from conftest import ROOT
+
+from data import split_nodes, toy_graph
 
 
 def script(name, *arguments, before=""):
@@ -20,7 +24,8 @@ def script(name, *arguments, before=""):
 
 
 @pytest.mark.parametrize(
-    ("name", "tables", "pictures"), [("hagnn_paper", 13, 3), ("msgcn_paper", 5, 4), ("benchmark", 3, 0)]
+    ("name", "tables", "pictures"),
+    [("hagnn_paper", 13, 3), ("msgcn_paper", 5, 4), ("benchmark", 3, 0), ("extension", 1, 0)],
 )
 def test_quick_mode(name, tables, pictures, tmp_path):
     done = script(name, "all", "--quick", "--out", tmp_path)
@@ -36,6 +41,22 @@ def test_resuming_and_working_without_the_plot_extra(tmp_path):
     assert "| A, B, C |" in first.stdout and first.stdout == second.stdout
     assert "training on" in first.stderr and "training on" not in second.stderr
     assert first.returncode == 2 and '".[plot]"' in first.stderr
+
+
+def test_the_extension_keeps_out_a_nodes_own_label_and_all_but_training_labels(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "experiments")
+    extension, graph = importlib.import_module("extension"), split_nodes(toy_graph(), 0)
+    means, (a, *others) = extension.means_along_paths(graph), graph.split["train"].tolist()
+    b = next(v for v in others if graph.y[v] != graph.y[a])
+
+    def inputs(nodes, labels):
+        return extension.label_inputs(replace(graph, y=graph.y.index_put((nodes,), labels)), means)
+
+    before, unseen = extension.label_inputs(graph, means), torch.cat([graph.split["val"], graph.split["test"]])
+    assert torch.equal(inputs(unseen, graph.y[unseen].roll(1)), before)
+    change = (inputs(torch.tensor([a]), graph.y[[b]]) - before).abs()
+    centring = 1 / (1 + len(others))  # every node's input is centred on the mean training label
+    assert change[a].max() == pytest.approx(centring, abs=1e-5) and change.max() > 10 * centring
 
 
 def test_learning_curves(cli):
