@@ -190,12 +190,11 @@ def choose(graph: HeteroGraph, adjacency: Adjacency, use_labels: bool) -> tuple[
         allowance = budget / min(2 if guided else len(types), len(types) - i)
         candidates = [c for c in _candidates(adjacency, t, sample) if c.degree * n <= 10 * allowance]
         if guided:
-            # Merit: how well a δ-weighted vote of its training neighbours foretells a node's label.
             y = graph.label_rows(graph.split["train"]).numpy()
             votes = np.zeros((n, y.shape[1]))
             votes[pool] = y - y.mean(0)
         for c in candidates:
-            c.merit = float((_unit(c.rows @ votes) * _unit(votes[sample])).sum(1).mean()) if guided else c.reach
+            c.merit = _agreement(c.rows @ votes, votes[sample]) if guided else c.reach
         # Of paths with about equal merit, the shortest and then the sparsest is the most telling.
         candidates.sort(key=lambda c: (0.05 * len(c.path) - c.merit, c.degree))
         picks: list[Candidate] = []
@@ -213,6 +212,15 @@ def choose(graph: HeteroGraph, adjacency: Adjacency, use_labels: bool) -> tuple[
         if not picks:
             reasons.append(f"{t}: every closed path is empty, joins nearly everything or is over the edge budget")
     return chosen, reasons
+
+
+def _agreement(votes: np.ndarray, labels: np.ndarray) -> float:
+    """How well the δ-weighted votes of training neighbours foretell the labels.
+
+    A wrong vote does more harm than none, so the mean over all nodes is multiplied by that over the nodes with a vote.
+    """
+    total = max(0.0, float((_unit(votes) * _unit(labels)).sum()))  # of cosines
+    return total / len(votes) * total / max(1, int(votes.any(1).sum()))
 
 
 def _unit(x: np.ndarray) -> np.ndarray:
