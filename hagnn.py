@@ -5,27 +5,23 @@ Zhu, Zhu, Chen, Yuan and Huang, arXiv:2307.01636. Equation numbers are the paper
 A node first listens to nodes of its own type, which it reaches along meta-paths, and then
 to its direct neighbours of any type. Its embedding joins the two results.
 
-This file needs only graph_ops.py. Comments that say "authors' code" mark where the paper
-cannot be built as printed; docs/paper-to-code.md lists them all.
+This file needs only graph_ops.py, and an edit to either changes what train.py trains. Comments that
+say "authors' code" mark where the paper cannot be built as printed; docs/paper-to-code.md lists them all.
 """
-
-from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import reduce
 from itertools import pairwise
+from typing import Any
 
-import numpy as np
-import scipy.sparse as sp
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import graph_ops as ops
 
-Metapath = tuple[str, ...]  # node types, such as ("author", "paper", "author")
-Adjacency = Mapping[tuple[str, str], sp.csr_array]
+Metapath = tuple[str, ...]  # Def. 2: node types, such as ("author", "paper", "author")
 
 
 @dataclass(frozen=True)
@@ -37,22 +33,23 @@ class Settings:
     inter_layers: int = 2
     beta: float = 0.3  # β, the share of structure in Eq. 8
     delta: str = "softmax"  # δ̃: Eq. 6's "softmax", or "linear" for δ/Σδ
-    max_neighbors: int = 0  # beyond the paper: above 0, a cap on each node's fused neighbours
     type_bias: float = 0.0  # beyond the paper: above 0, the starting size of a bias in Eq. 3
     slope: float = 0.05  # of the LeakyReLU
     dropout: float = 0.5  # on each layer's input
     attention_dropout: float = 0.0  # on the inter-type α
 
+    def __post_init__(self) -> None:
+        if self.delta not in ("softmax", "linear"):
+            raise ValueError(f"delta must be 'softmax' or 'linear', not {self.delta!r}")
+        for name in ("hidden", "heads", "head_dim", "intra_layers", "inter_layers"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
+        for name in ("beta", "slope", "dropout", "attention_dropout"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name} must be from 0 to 1, not {getattr(self, name)}")
+
 
 # ---------------------------------------------------------------- §IV-B1, B2: the fused meta-path graph
-
-
-def type_adjacency(edge_index_dict: Mapping[ops.Relation, Tensor], num_nodes: Mapping[str, int]) -> Adjacency:
-    """Def. 1: A[s, t][u, v] = 1 if any relation joins u of type s and v of type t, either way."""
-    whole = ops.undirected(edge_index_dict, num_nodes)
-    nodes = {t: index.numpy() for t, index in ops.number_nodes(num_nodes).items()}
-    joined = {pair for s, _, t in edge_index_dict for pair in ((s, t), (t, s))}
-    return {(s, t): whole[nodes[s]][:, nodes[t]] for s, t in sorted(joined)}
 
 
 def large_types(num_nodes: Mapping[str, int], threshold: float = 0.01) -> list[str]:
@@ -63,56 +60,60 @@ def large_types(num_nodes: Mapping[str, int], threshold: float = 0.01) -> list[s
 def select_types(num_nodes: Mapping[str, int], metapaths: Sequence[Metapath]) -> dict[str, list[Metapath]]:
     """The types T′ of the intra-type phase, each with its meta-paths P_t."""
     # Eq. 2: T′ = {t | t is large enough and has closed meta-paths}
-    closed = {t: [p for p in metapaths if p[0] == p[-1] == t] for t in large_types(num_nodes)}
+    closed = {t: [p for p in metapaths if p[0] == t] for t in large_types(num_nodes)}
     return {t: paths for t, paths in closed.items() if paths}
 
 
-def path_counts(adjacency: Adjacency, paths: Sequence[Metapath]) -> ops.SumOfProducts:
+def steps(path: Metapath, edge_index_dict: ops.Edges) -> list[tuple[str, str]]:
+    """A meta-path's steps, each from one type to the next. A faulty path raises a ValueError."""
+    if isinstance(path, str) or len(path) < 2 or path[0] != path[-1]:
+        raise ValueError(f"meta-path {path!r} must be a closed tuple of types, such as ('author', 'paper', 'author')")
+    for s, t in pairwise(path):
+        if not any({s, t} == {source, target} for source, _, target in edge_index_dict):
+            raise ValueError(f"meta-path {path!r} does not compose: no relation joins {s} and {t}")
+    return list(pairwise(path))
+
+
+def adjacency(edge_index_dict: ops.Edges, num_nodes: Mapping[str, int], s: str, t: str) -> Tensor:
+    """Def. 1: A[v, u] = 1 if a relation joins v of type s and u of type t, either way round."""
+    edges = [torch.zeros(2, 0)]
+    for (source, _, target), index in edge_index_dict.items():
+        if (source, target) == (s, t):
+            edges.append(index)
+        if (source, target) == (t, s):
+            edges.append(torch.as_tensor(index).flip(0))
+    return ops.binary(edges, num_nodes[s], num_nodes[t])
+
+
+def path_counts(edge_index_dict: ops.Edges, num_nodes: Mapping[str, int], paths: Sequence[Metapath]) -> Tensor:
     """δ[v, u]: the number of instances of these meta-paths that lead from v to u."""
-    # Eq. 4: 𝒜(H, p) = Π_i A[t_i, t_i+1]
-    products = [[adjacency[step] for step in pairwise(path)] for path in paths]
-    # Eq. 5: δ = Σ_p 𝒜(H, p). It stays in factors until its rows are asked for.
-    return ops.SumOfProducts(products)
+    counts = []
+    for path in paths:
+        # Eq. 4: 𝒜(H, p) = Π_i A[t_i, t_i+1]
+        matrices = [adjacency(edge_index_dict, num_nodes, *step) for step in steps(path, edge_index_dict)]
+        counts.append(reduce(ops.product, matrices))
+    # Eq. 5: δ = Σ_p 𝒜(H, p)
+    return reduce(torch.add, counts).coalesce()  # (N_t, N_t), sparse
 
 
-def fuse(counts: ops.SumOfProducts, max_neighbors: int = 0) -> sp.csr_array:
-    """Algorithm 1 for one type: its fused graph, with δ on the edges."""
-    # Eq. 1: G_t = ∪_p G_p. A sum of counts is non-zero exactly on the union.
-    blocks = counts.blocks()
-    if max_neighbors:
-        rng = np.random.default_rng(0)
-        blocks = (ops.keep_largest(block, max_neighbors, rng) for block in blocks)
-    return sp.vstack(list(blocks), format="csr")
-
-
-def structural_weights(delta: sp.csr_array, form: str) -> sp.csr_array:
-    """δ̃, which sums to 1 over each node's neighbours (authors' code; Eq. 6 sums over the graph)."""
-    degree = np.diff(delta.indptr)
-    starts, degree = delta.indptr[:-1][degree > 0], degree[degree > 0]
+def structural_weights(delta: Tensor, v: Tensor, num_nodes: int, form: str) -> Tensor:
+    """δ̃ (E,), which sums to 1 over each node's neighbours (authors' code; Eq. 6 sums over the graph)."""
     if form == "softmax":
-        # Eq. 6: δ̃_vu = exp(δ_vu) / Σ_s exp(δ_vs), with each row's maximum taken off first
-        weight = np.exp(delta.data - np.maximum.reduceat(delta.data, starts).repeat(degree), dtype=np.float32)
-    else:
-        # Beyond the paper: δ̃_vu = δ_vu / Σ_s δ_vs. Eq. 6 often gives one neighbour everything.
-        weight = delta.data.astype(np.float32)
-    weight /= np.add.reduceat(weight, starts).repeat(degree)
-    return sp.csr_array((weight, delta.indices.copy(), delta.indptr.copy()), delta.shape)
+        # Eq. 6: δ̃_vu = exp(δ_vu) / Σ_s exp(δ_vs)
+        return ops.edge_softmax(delta, v, num_nodes)
+    # Beyond the paper: δ̃_vu = δ_vu / Σ_s δ_vs. Eq. 6 often gives one neighbour everything.
+    return delta / delta.new_zeros(num_nodes).index_add(0, v, delta)[v]
 
 
-class FusedGraph:
-    """Def. 7: one type's graph G_t, with its structural weights δ̃."""
+class FusedGraph(ops.Graph):
+    """Def. 7: one type's graph G_t, with δ and δ̃ on its edges."""
 
-    def __init__(self, adjacency: Adjacency, paths: Sequence[Metapath], settings: Settings) -> None:
-        self.counts = path_counts(adjacency, paths)
-        delta, exact = fuse(self.counts, settings.max_neighbors), not settings.max_neighbors
-        self.graph = ops.Graph(delta, symmetric=exact and all(p == p[::-1] for p in paths))
-        self.delta_tilde: ops.Matrix | ops.SumOfProducts
-        if exact and settings.delta == "linear":
-            # δ/Σδ is still a product of thin factors, so δ̃·h need not visit the fused edges.
-            share = sp.diags_array(1 / self.counts.row_sums().clip(min=1), format="csr")
-            self.delta_tilde = ops.SumOfProducts([[share @ first, *rest] for first, *rest in self.counts.terms])
-        else:
-            self.delta_tilde = ops.Matrix(structural_weights(delta, settings.delta))
+    def __init__(self, delta: Tensor, form: str) -> None:
+        # Eq. 1: G_t = ∪_p G_p. A sum of counts is non-zero exactly on the union.
+        super().__init__(delta)
+        delta_tilde = structural_weights(delta.values(), self.v, len(delta), form)
+        self.delta = nn.Buffer(delta.values().long(), persistent=False)  # (E,)
+        self.delta_tilde = nn.Buffer(ops.as_tensor(delta_tilde), persistent=False)  # (E,)
 
 
 # ---------------------------------------------------------------- §IV-B3, B4: intra-type aggregation
@@ -121,73 +122,68 @@ class FusedGraph:
 class Projection(nn.Module):
     """Brings one type's features to the common width d."""
 
-    def __init__(self, x: ops.Features | None, num_nodes: int, settings: Settings) -> None:
+    def __init__(self, x: Any, num_nodes: int, settings: Settings) -> None:
         super().__init__()
-        self.x = None if x is None else ops.Matrix(x)
+        self.x = None if x is None else ops.Constant(x)
         rows = num_nodes if x is None else x.shape[1]
         self.W = nn.Parameter(nn.init.xavier_normal_(torch.empty(rows, settings.hidden)))
         self.bias = nn.Parameter(settings.type_bias * torch.randn(settings.hidden)) if settings.type_bias else None
 
-    def forward(self) -> Tensor:
+    def forward(self, other: Any = None) -> Tensor:
+        x = self.x if other is None else ops.as_tensor(other, like=self.W)
         # Eq. 3: h̃_v = W̃_t·x_v. Without features x_v is one-hot, and h̃_v is a row of W̃_t.
-        h = self.W if self.x is None else self.x @ self.W  # (N_t, d)
+        h = self.W if x is None else x @ self.W  # (N_t, d)
         return h if self.bias is None else h + self.bias
 
 
 class Attention(nn.Module):
-    """The weighted sum of neighbours that both phases use: Eq. 7 and Eq. 10 have one form."""
+    """The α of both phases: Eq. 7 and Eq. 10 have one form."""
 
-    def __init__(self, width: int, heads: int, head_dim: int, slope: float, dropout: float) -> None:
+    def __init__(self, heads: int, width: int, slope: float) -> None:
         super().__init__()
-        self.W = nn.Parameter(nn.init.xavier_normal_(torch.empty(width, heads * head_dim)))
-        self.a = nn.Parameter(torch.randn(2, heads, head_dim) / head_dim**0.5)
-        self.slope, self.dropout = slope, dropout
+        self.a_v = nn.Parameter(torch.randn(heads, width) / width**0.5)  # the two halves of a
+        self.a_u = nn.Parameter(torch.randn(heads, width) / width**0.5)
+        self.slope = slope
 
-    def forward(self, graph: ops.Graph, h: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns Σ_u α_vu·W·h_u for the graph's rows v, and W·h for every node."""
-        W = self.W.unflatten(1, self.a.shape[1:])  # (width, K, head_dim)
-        # Eq. 7, 10: aᵀ·W[h_v ‖ h_u] = t_v + s_u, one number for each end of the edge
-        Wa = torch.einsum("wkd,ekd->wek", W, self.a).flatten(1)  # (width, 2K)
-        t, s = ops.matmul(h, Wa).chunk(2, 1)  # (N, K) each
-        t = t[: graph.shape[0]]
-        self.last_scores = s.detach(), t.detach()
-        # Authors' code: the values are W·h_u. With bare h_u, each layer would be K times wider.
-        values = ops.matmul(h, self.W).unflatten(1, self.a.shape[1:])  # (N, K, head_dim)
-        # Eq. 7, 10: α_vu = softmax over v's neighbours u of LeakyReLU(t_v + s_u)
-        mixed = ops.attend(graph, values, s, t, self.slope, self.dropout if self.training else 0.0)
-        # Eq. 11: the K heads side by side
-        return mixed.flatten(1), values.flatten(1)  # (rows, K·head_dim), (N, K·head_dim)
+    def forward(self, z: Tensor, graph: ops.Graph) -> Tensor:
+        """α (E, K), from z = W·h, split into heads: (N, K, width)."""
+        v, u = graph.v, graph.u  # (E,) each: v listens to u
+        # Eq. 7, 10: e_vu = LeakyReLU(aᵀ[z_v ‖ z_u]), where aᵀ[z_v ‖ z_u] = a_v·z_v + a_u·z_u
+        from_v, from_u = (z * self.a_v).sum(2), (z * self.a_u).sum(2)  # (N, K) each
+        e = F.leaky_relu(from_v.index_select(0, v) + from_u.index_select(0, u), self.slope)  # (E, K)
+        # Eq. 7, 10: α_vu = exp(e_vu) / Σ_s exp(e_vs), over v's neighbours s
+        return ops.edge_softmax(e, v, len(z))
 
-    def alpha(self, v: int, neighbors: np.ndarray) -> Tensor:
-        """Read out α from node v to its neighbours, as of the last forward pass: (neighbours, K)."""
-        s, t = (scores.cpu() for scores in self.last_scores)
-        u = torch.from_numpy(neighbors).long()
-        return ops.attention_weights(torch.zeros_like(u), u, s, t[v : v + 1], self.slope)
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias=False)
+    nn.init.xavier_normal_(layer.weight)
+    return layer
 
 
 class IntraLayer(nn.Module):
     """One round of attention among the nodes of one type, over its fused graph."""
 
-    def __init__(self, fused: FusedGraph, settings: Settings) -> None:
+    def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.fused, self.settings = fused, settings
-        self.attention = Attention(settings.hidden, 1, settings.hidden, settings.slope, dropout=0.0)
+        self.dropout, self.beta = nn.Dropout(settings.dropout), settings.beta
+        self.W = linear(settings.hidden, settings.hidden)
+        self.attention = Attention(1, settings.hidden, settings.slope)
 
-    def forward(self, h: Tensor) -> Tensor:
-        learned, values = self.attention(self.fused.graph, ops.dropout(h, self.settings.dropout, self.training))
-        # Eq. 8: η = (1 − β)·α + β·δ̃, so Σ_u η_vu·h_u = (1 − β)·Σ_u α_vu·h_u + β·Σ_u δ̃_vu·h_u
-        mixed = torch.lerp(learned, self.fused.delta_tilde @ values, self.settings.beta)
-        # Eq. 9: h_v = σ(Σ_u η_vu·h_u). Authors' code: a residual, which is all a lone node gets.
-        return h + F.elu(mixed)  # (N_t, d)
+    def weights(self, z: Tensor, graph: FusedGraph) -> dict[str, Tensor]:
+        alpha = self.attention(z[:, None], graph)[:, 0]  # (E,): there is one head
+        # Eq. 8: η = (1 − β)·α + β·δ̃. Both terms sum to 1 over a node's neighbours, so η does too.
+        eta = (1 - self.beta) * alpha + self.beta * graph.delta_tilde
+        return {"alpha": alpha, "eta": eta}
 
-    def weights(self, v: int) -> dict[str, Tensor]:
-        """Read out node v's fused neighbours with their δ, α, δ̃ and η, as of the last forward pass."""
-        delta = self.fused.counts.rows(np.array([v])) * self.fused.graph.pattern[[v]]
-        alpha = self.attention.alpha(v, delta.indices)[:, 0]
-        delta_tilde = torch.from_numpy(structural_weights(delta, self.settings.delta).data).to(alpha)
-        eta = torch.lerp(alpha, delta_tilde, self.settings.beta)
-        neighbor, count = torch.from_numpy(delta.indices), torch.from_numpy(delta.data)
-        return {"neighbor": neighbor, "delta": count, "alpha": alpha, "delta_tilde": delta_tilde, "eta": eta}
+    def aggregate(self, z: Tensor, graph: FusedGraph) -> Tensor:
+        # Eq. 9: Σ_u η_vu·z_u. Authors' code: the values are z = W·h, not h.
+        return ops.weighted_sum(self.weights(z, graph)["eta"], z, graph)
+
+    def forward(self, h: Tensor, graph: FusedGraph) -> Tensor:
+        message = self.aggregate(self.W(self.dropout(h)), graph)  # (N_t, d)
+        # Eq. 9: h_v = σ(message). Authors' code: a residual, which is all a lone node gets.
+        return h + F.elu(message)
 
 
 # ---------------------------------------------------------------- §IV-C: inter-type aggregation
@@ -198,14 +194,25 @@ class InterLayer(nn.Module):
 
     def __init__(self, width: int, settings: Settings, residual: bool) -> None:
         super().__init__()
-        self.dropout, self.residual = settings.dropout, residual
-        self.attention = Attention(width, settings.heads, settings.head_dim, settings.slope, settings.attention_dropout)
+        self.heads, self.residual = settings.heads, residual
+        self.dropout, self.attention_dropout = nn.Dropout(settings.dropout), nn.Dropout(settings.attention_dropout)
+        self.W = linear(width, settings.heads * settings.head_dim)
+        self.attention = Attention(settings.heads, settings.head_dim, settings.slope)
 
-    def forward(self, graph: ops.Graph, h: Tensor) -> Tensor:
-        # Eq. 10-11: h_v = ‖_k Σ_u α_vu^k·h_u
-        mixed, _ = self.attention(graph, ops.dropout(h, self.dropout, self.training))
+    def weights(self, z: Tensor, graph: ops.Graph) -> dict[str, Tensor]:
+        return {"alpha": self.attention(z.unflatten(1, (self.heads, -1)), graph)}  # (E, K)
+
+    def aggregate(self, z: Tensor, graph: ops.Graph) -> Tensor:
+        alpha = self.attention_dropout(self.weights(z, graph)["alpha"])
+        # Eq. 10: Σ_u α_vu·z_u in each head. Authors' code: z = W·h, or each layer would be K times wider.
+        heads = [ops.weighted_sum(alpha[:, k], z_k, graph) for k, z_k in enumerate(z.chunk(self.heads, 1))]
+        # Eq. 11: the K heads side by side
+        return torch.cat(heads, 1)
+
+    def forward(self, h: Tensor, graph: ops.Graph) -> Tensor:
+        message = self.aggregate(self.W(self.dropout(h)), graph)  # (N, K·head_dim)
         # Authors' code: a residual after the first layer, and an ELU.
-        return F.elu(mixed + h[: len(mixed)] if self.residual else mixed)  # (rows, K·head_dim)
+        return F.elu(message + h if self.residual else message)
 
 
 # ---------------------------------------------------------------- §IV-D: the whole model
@@ -219,70 +226,86 @@ class HAGNN(nn.Module):
 
     def __init__(
         self,
-        x_dict: Mapping[str, ops.Features],
-        edge_index_dict: Mapping[ops.Relation, Tensor],
+        x_dict: ops.Features,
+        edge_index_dict: ops.Edges,
         num_nodes: Mapping[str, int],
         metapaths: Sequence[Metapath],
         classes: int,
         settings: Settings = Settings(),
     ) -> None:
         super().__init__()
-        self.settings, self.num_nodes, self.nodes = settings, num_nodes, ops.number_nodes(num_nodes)
+        ops.check_inputs(x_dict, edge_index_dict, num_nodes)
+        for path in metapaths:
+            steps(path, edge_index_dict)  # Eq. 2 would pass over a faulty path in silence
+        self.settings, self.num_nodes, self.nodes = settings, dict(num_nodes), ops.number_nodes(num_nodes)
         d, wide = settings.hidden, settings.heads * settings.head_dim
+        self.width = 2 * d  # of z
 
-        self.projections = nn.ModuleList(Projection(x_dict.get(t), n, settings) for t, n in num_nodes.items())
-        adjacency, selected = type_adjacency(edge_index_dict, num_nodes), select_types(num_nodes, metapaths)
-        # Eq. 9, first case: a type outside T′ has no layers, and keeps its h̃.
-        self.intra = nn.ModuleList(
-            self.intra_layers(adjacency, selected[t]) if t in selected else nn.Sequential() for t in num_nodes
-        )
-        self.use_original_graph(edge_index_dict)
+        self.projections = ops.ByType({t: Projection(x_dict.get(t), n, settings) for t, n in num_nodes.items()})
+        self.fused, self.intra = ops.ByType(), ops.ByType()
+        for t, paths in select_types(num_nodes, metapaths).items():  # Algorithm 1
+            self.fused[t] = self.fused_graph(edge_index_dict, paths)
+            self.intra[t] = nn.ModuleList(IntraLayer(settings) for _ in range(settings.intra_layers))
+        self.original = self.original_graph(edge_index_dict)
         self.inter = nn.ModuleList(InterLayer(wide if i else d, settings, i > 0) for i in range(settings.inter_layers))
         self.W_m = nn.Linear(wide, d, bias=False)
         self.W_nc = nn.Linear(self.width, classes, bias=False)
 
-    @property
-    def width(self) -> int:
-        """The width of z."""
-        return 2 * self.settings.hidden
+    def fused_graph(self, edge_index_dict: ops.Edges, paths: Sequence[Metapath]) -> nn.Module:
+        return FusedGraph(path_counts(edge_index_dict, self.num_nodes, paths), self.settings.delta)
 
-    def intra_layers(self, adjacency: Adjacency, paths: Sequence[Metapath]) -> nn.Module:
-        fused = FusedGraph(adjacency, paths, self.settings)
-        return nn.Sequential(*(IntraLayer(fused, self.settings) for _ in range(self.settings.intra_layers)))
-
-    def use_original_graph(self, edge_index_dict: Mapping[ops.Relation, Tensor]) -> None:
+    def original_graph(self, edge_index_dict: ops.Edges) -> nn.Module:
         # Authors' code: in the original graph, every node is also its own neighbour.
-        self.original = ops.with_self_loops(ops.undirected(edge_index_dict, self.num_nodes))
-        self.fields = ops.Plans(partial(ops.receptive_field, self.original, layers=self.settings.inter_layers))
+        return ops.Graph(ops.with_self_loops(ops.undirected(edge_index_dict, self.num_nodes)))
 
-    def embed(self, nodes: Tensor) -> Tensor:
-        """The embeddings z of these nodes."""
-        h = [project() for project in self.projections]  # (N_t, d) for each type
-        h_intra = self.intra_phase(h)  # (N, d)
-        h_inter = self.inter_phase(h_intra, nodes)  # (nodes, K·head_dim)
-        return self.combine(h_intra[nodes], h_inter)  # (nodes, 2d)
+    def project(self, x_dict: ops.Features) -> list[Tensor]:
+        ops.check_inputs(x_dict, {}, self.num_nodes)
+        return [self.projections[t](x_dict.get(t)) for t in self.nodes]  # (N_t, d) for each type
 
     def intra_phase(self, h: Sequence[Tensor]) -> Tensor:
-        return torch.cat([layers(h_t) for layers, h_t in zip(self.intra, h, strict=True)])
+        results = []
+        for t, h_t in zip(self.nodes, h, strict=True):
+            if t in self.intra:  # Eq. 9, first case: a type outside T′ keeps its h̃
+                for layer in self.intra[t]:
+                    h_t = layer(h_t, self.fused[t])
+            results.append(h_t)
+        return torch.cat(results)  # (N, d)
 
-    def inter_phase(self, h: Tensor, nodes: Tensor) -> Tensor:
-        # Only what lies within L_inter steps of `nodes` can reach them, so the rest is left out.
-        inputs, graphs = self.fields[nodes]
-        h = h.index_select(0, torch.from_numpy(inputs).to(h.device))
-        for layer, graph in zip(self.inter, graphs, strict=True):
-            h = layer(graph, h)
-        return h
+    def inter_phase(self, h: Tensor, nodes: ops.Nodes) -> Tensor:
+        for layer in self.inter:
+            h = layer(h, self.original)
+        return ops.rows(h, nodes)  # (nodes, K·head_dim)
 
     def combine(self, h_intra: Tensor, h_inter: Tensor) -> Tensor:
         # Eq. 12: z_v = h_v^intra ‖ W_m·h_v^inter
-        return torch.cat([h_intra, self.W_m(h_inter)], 1)
+        return torch.cat([h_intra, self.W_m(h_inter)], 1)  # (nodes, 2d)
+
+    def embed(self, nodes: ops.Nodes = None, x_dict: ops.Features | None = None) -> Tensor:
+        """The embeddings z of these nodes. Features in `x_dict` stand in for the model's own."""
+        h_intra = self.intra_phase(self.project(x_dict or {}))
+        h_inter = self.inter_phase(h_intra, nodes)
+        return self.combine(ops.rows(h_intra, nodes), h_inter)
 
     def classify(self, z: Tensor) -> Tensor:
         # Eq. 13: z_v^nc = W_nc·z_v
         return self.W_nc(z)  # (nodes, C)
 
-    def forward(self, nodes: Tensor) -> Tensor:
-        return self.classify(self.embed(nodes))
+    def forward(self, nodes: ops.Nodes = None, x_dict: ops.Features | None = None) -> Tensor:
+        return self.classify(self.embed(nodes, x_dict))
+
+    def attention(self) -> dict[str, dict[str, Tensor]]:
+        """Each layer's weights on the edges of its graph, by its name, such as "intra.author.0" or "inter.1"."""
+        names = {layer: name for name, layer in self.named_modules() if isinstance(layer, IntraLayer | InterLayer)}
+        found = {}
+
+        def record(layer: Any, inputs: tuple[Tensor, ops.Graph]) -> None:
+            found[names[layer]] = layer.weights(layer.W(inputs[0]), inputs[1])
+
+        hooks = [layer.register_forward_pre_hook(record) for layer in names]
+        self.embed()
+        for hook in hooks:
+            hook.remove()
+        return found
 
 
 # ---------------------------------------------------------------- §IV-E: training
@@ -294,7 +317,7 @@ def classification_loss(logits: Tensor, y: Tensor, positive_weight: float = 1.0,
         # Eq. 14: L = −Σ_v Σ_c y_v[c]·log softmax(z_v^nc)[c]. Smoothing y is beyond the paper.
         return F.cross_entropy(logits, y, label_smoothing=smoothing)
     # Eq. 15: L = −Σ_v Σ_c y·log σ(z) + (1 − y)·log(1 − σ(z)). The weight is beyond the paper.
-    return F.binary_cross_entropy_with_logits(logits, y.to(logits), pos_weight=logits.new_tensor(positive_weight))
+    return F.binary_cross_entropy_with_logits(logits, y.to(logits), pos_weight=logits.new_full((), positive_weight))
 
 
 class LinkDecoder(nn.Module):
@@ -306,7 +329,7 @@ class LinkDecoder(nn.Module):
 
     def forward(self, z_head: Tensor, z_tail: Tensor, pairs: Tensor) -> Tensor:
         # Eq. 16: prob(u, v) = σ(z_vᵀ·W_r·z_u). This returns the logit.
-        return ops.pair_products(z_head @ self.W_r, z_tail, pairs)  # (pairs,)
+        return ((z_head @ self.W_r).index_select(0, pairs[0]) * z_tail.index_select(0, pairs[1])).sum(1)  # (pairs,)
 
 
 def link_loss(logits: Tensor, y: Tensor) -> Tensor:

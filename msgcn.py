@@ -6,23 +6,21 @@ The graph is split into one subgraph for each edge type. One GCN runs on each, a
 weighs their results by its degree in them. A node that arrives after training takes the
 average of some neighbours' results.
 
-This file needs only graph_ops.py. Comments that say "authors' code" mark where the paper
-cannot be built as printed; docs/paper-to-code.md lists them all.
+This file needs only graph_ops.py, and an edit to either changes what train.py trains. Comments that
+say "authors' code" mark where the paper cannot be built as printed; docs/paper-to-code.md lists them all.
 """
-
-from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
-import scipy.sparse as sp
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import graph_ops as ops
+
+Groups = Sequence[Sequence[ops.Relation]]  # the relations of each subgraph
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,12 @@ class Settings:
     dropout: float = 0.5
     fusion: str = "degree"  # "degree" (Eq. 7), "edges" (Eq. 5-6) or "mean" (MSGCN-mean)
     degree_shares: bool = False  # beyond the paper: Eq. 7's degrees count self loops, and sum to 1
+
+    def __post_init__(self) -> None:
+        if self.fusion not in ("degree", "edges", "mean"):
+            raise ValueError(f"fusion must be 'degree', 'edges' or 'mean', not {self.fusion!r}")
+        if self.hidden < 1:
+            raise ValueError(f"hidden must be at least 1, not {self.hidden}")
 
 
 # ---------------------------------------------------------------- §4.1: decomposition
@@ -42,43 +46,43 @@ def random_content(num_nodes: int, seed: Sequence[int] | int, width: int = 128) 
 
 
 class Content(nn.Module):
-    """X·W⁽⁰⁾ for all nodes, from content whose width differs from type to type."""
+    """X·W⁽⁰⁾ for one type's nodes."""
 
-    def __init__(self, contents: Sequence[ops.Matrix], width: int) -> None:
+    def __init__(self, x: Tensor, width: int) -> None:
         super().__init__()
-        self.contents = contents
-        self.W = nn.ParameterList(nn.init.xavier_uniform_(torch.empty(x.shape[1], width)) for x in contents)
+        self.x = ops.Constant(x)
+        self.W = nn.Parameter(nn.init.xavier_uniform_(torch.empty(x.shape[1], width)))
 
-    def forward(self) -> Tensor:
+    def forward(self, other: Tensor | None = None) -> Tensor:
+        x = self.x if other is None else ops.as_tensor(other, like=self.W)
         # Eq. 1: X = Aggregate(X_1, …, X_n), each mapped to one width. That map and Eq. 4's W⁽⁰⁾
         # are both linear, so one matrix for each type does the work of the two.
-        return torch.cat([x @ W for x, W in zip(self.contents, self.W, strict=True)])  # (N, width)
+        return x @ self.W  # (N_t, width)
 
 
-def edge_types(
-    edge_index_dict: Mapping[ops.Relation, Tensor], num_nodes: Mapping[str, int]
-) -> list[list[ops.Relation]]:
+def contents(x_dict: ops.Features, num_nodes: Mapping[str, int], width: int) -> ops.ByType:
+    """Each type's `Content`. A type without any gets random numbers, seeded by its name."""
+    modules = ops.ByType()
+    for t, n in num_nodes.items():
+        modules[t] = Content(x_dict[t] if t in x_dict else random_content(n, list(t.encode())), width)
+    return modules
+
+
+def edge_types(edge_index_dict: ops.Edges, num_nodes: Mapping[str, int]) -> list[list[ops.Relation]]:
     """The relations, in groups of one edge type: a relation and its stored reverse are one."""
     groups: list[list[ops.Relation]] = []
-    for relation, edges in edge_index_dict.items():
-        source, _, target = relation
-        reverse = np.unique((edges[1] * num_nodes[source] + edges[0]).numpy(force=True))
-        for group in groups:
-            if len(group) == 1 and group[0][::2] == (target, source):
-                other = edge_index_dict[group[0]]
-                if np.array_equal(reverse, np.unique((other[0] * num_nodes[source] + other[1]).numpy(force=True))):
-                    group.append(relation)
-                    break
-        else:
-            groups.append([relation])
+    awaited: dict[tuple[str, str, bytes], list[ops.Relation]] = {}  # a group, by the reverse that would join it
+    for (s, name, t), index in edge_index_dict.items():
+        A = ops.binary([index], num_nodes[s], num_nodes[t])
+        group = awaited.pop((s, t, A.indices().numpy().tobytes()), [])
+        if not group:
+            groups.append(group)
+            awaited[t, s, A.T.coalesce().indices().numpy().tobytes()] = group
+        group.append((s, name, t))
     return groups
 
 
-def decompose(
-    edge_index_dict: Mapping[ops.Relation, Tensor],
-    num_nodes: Mapping[str, int],
-    groups: Sequence[Sequence[ops.Relation]],
-) -> list[sp.csr_array]:
+def decompose(edge_index_dict: ops.Edges, num_nodes: Mapping[str, int], groups: Groups) -> list[Tensor]:
     """A_i for each group of relations. One group of them all makes the model a plain GCN (§6.6)."""
     # Eq. 2: G → G_1 + G_2 + … + G_|R|, each over all the nodes
     return [ops.undirected({r: edge_index_dict[r] for r in group}, num_nodes) for group in groups]
@@ -87,26 +91,27 @@ def decompose(
 # ---------------------------------------------------------------- §4.2, 4.3: convolution and fusion
 
 
-def normalize(A: sp.csr_array) -> sp.csr_array:
+def normalize(A: Tensor) -> Tensor:
     # Eq. 3 leaves Â undefined. Authors' code: Â = D⁻¹(A + I).
     A = ops.with_self_loops(A)
-    return sp.diags_array(1 / A.sum(1), format="csr") @ A
+    v = A.indices()[0]
+    return ops.sparse(A.indices(), A.values() / ops.row_sums(A)[v], A.shape)
 
 
-def fusion_weights(subgraphs: Sequence[sp.csr_array], settings: Settings) -> np.ndarray:
+def fusion_weights(subgraphs: Sequence[Tensor], settings: Settings) -> Tensor:
     """w[i, j]: the weight of subgraph i for node j."""
-    degree = np.stack([A.sum(1) for A in subgraphs]).astype(float)  # (R, N)
     if settings.fusion == "degree" and settings.degree_shares:
         # Beyond the paper: the degrees of A + I, which Â uses, as shares of the node's total.
-        degree = np.stack([ops.with_self_loops(A).sum(1) for A in subgraphs])
-        return degree / degree.sum(0)
+        D = torch.stack([ops.row_sums(ops.with_self_loops(A)) for A in subgraphs])
+        return D / D.sum(0)
+    D = torch.stack([ops.row_sums(A) for A in subgraphs])  # (R, N)
     if settings.fusion == "degree":
         # Eq. 7: w_ij = D_ij. A node without any edge would get no logits, so it takes the mean.
-        return np.where(degree.any(0), degree, 1 / len(subgraphs))
-    if settings.fusion == "edges" and degree.any():
+        return torch.where(D.any(0), D, 1 / len(D))
+    if settings.fusion == "edges" and D.any():
         # Eq. 6: w_i = |E_i| / |E|
-        return np.broadcast_to(degree.sum(1, keepdims=True) / degree.sum(), degree.shape)
-    return np.full(degree.shape, 1 / len(subgraphs))
+        return (D.sum(1, keepdim=True) / D.sum()).expand_as(D)
+    return torch.full_like(D, 1 / len(D))
 
 
 class MSGCN(nn.Module):
@@ -118,48 +123,57 @@ class MSGCN(nn.Module):
 
     def __init__(
         self,
-        x_dict: Mapping[str, ops.Features],
-        edge_index_dict: Mapping[ops.Relation, Tensor],
+        x_dict: ops.Features,
+        edge_index_dict: ops.Edges,
         num_nodes: Mapping[str, int],
         classes: int,
         settings: Settings = Settings(),
-        groups: Sequence[Sequence[ops.Relation]] | None = None,
+        groups: Groups | None = None,
     ) -> None:
         super().__init__()
-        self.settings, self.nodes, self.width = settings, ops.number_nodes(num_nodes), settings.hidden
-        contents = [x_dict[t] if t in x_dict else random_content(n, i) for i, (t, n) in enumerate(num_nodes.items())]
-        self.content = Content([ops.Matrix(x) for x in contents], settings.hidden)
+        ops.check_inputs(x_dict, edge_index_dict, num_nodes)
+        self.settings, self.num_nodes, self.nodes = settings, dict(num_nodes), ops.number_nodes(num_nodes)
+        self.width, self.dropout = settings.hidden, nn.Dropout(settings.dropout)
         # Authors' code: all subgraphs share W⁽⁰⁾ and W⁽¹⁾, and both layers have a bias.
+        self.content = contents(x_dict, num_nodes, settings.hidden)
         self.bias = nn.Parameter(torch.zeros(settings.hidden))
         self.W1 = nn.Linear(settings.hidden, classes)
 
         self.groups = groups or edge_types(edge_index_dict, num_nodes)
         subgraphs = decompose(edge_index_dict, num_nodes, self.groups)
-        self.w = fusion_weights(subgraphs, settings)
-        A_hat = [normalize(A) for A in subgraphs]
-        # Stacked, the subgraphs take one product a layer, and the second one also fuses them.
-        first = sp.vstack(A_hat, format="csr")  # (R·N, N)
-        second = sp.hstack(
-            [sp.diags_array(w, format="csr") @ A for w, A in zip(self.w, A_hat, strict=True)], format="csr"
-        )
-        self.layers = ops.Plans(partial(ops.needed_rows, first, second))
+        self.w = nn.Buffer(ops.as_tensor(fusion_weights(subgraphs, settings)), persistent=False)  # (R, N)
+        self.use_subgraphs(subgraphs)
 
-    def embed(self, nodes: Tensor) -> Tensor:
-        """The fused vectors of these nodes, just before W⁽¹⁾."""
-        first, second = self.layers[nodes]
-        drop = partial(ops.dropout, p=self.settings.dropout, training=self.training)
-        # Eq. 3: X⁽¹⁾ = ReLU(Â_i·X·W⁽⁰⁾), in every subgraph i
-        hidden = F.relu(first @ drop(self.content()) + self.bias)  # (up to R·N, hidden)
-        # Eq. 4: Z_i = Â_i·X⁽¹⁾·W⁽¹⁾
-        # Eq. 5, 7: Σ_i w_ij·Z_ij. W⁽¹⁾ is the same for all i, so `classify` applies it after the sum.
-        return second @ drop(hidden)  # (nodes, hidden)
+    def use_subgraphs(self, subgraphs: Sequence[Tensor]) -> None:
+        self.A_hat = nn.ModuleList(ops.Constant(normalize(A)) for A in subgraphs)
+
+    def activate(self, x: Tensor) -> Tensor:
+        return self.dropout(F.relu(x + self.bias))
+
+    def convolve(self, XW: Tensor, nodes: ops.Nodes) -> Tensor:
+        Z = []
+        for A_hat in self.A_hat:
+            # Eq. 3: X⁽¹⁾ = ReLU(Â_i·X·W⁽⁰⁾)
+            X1 = self.activate(A_hat @ XW)  # (N, hidden)
+            # Eq. 4: Z_i = Â_i·X⁽¹⁾·W⁽¹⁾. W⁽¹⁾ is the same for all i, so `classify` applies it after the sum.
+            Z.append(A_hat @ X1)
+        # Eq. 5, 7: H_j = softmax(Σ_i w_ij·Z_ij). The softmax is the loss's.
+        fused = (self.w[:, :, None] * torch.stack(Z)).sum(0)  # (N, hidden)
+        return ops.rows(fused, nodes)
+
+    def embed(self, nodes: ops.Nodes = None, x_dict: ops.Features | None = None) -> Tensor:
+        """The fused vectors of these nodes, just before W⁽¹⁾. Features in `x_dict` stand in for the model's own."""
+        x_dict = x_dict or {}
+        ops.check_inputs(x_dict, {}, self.num_nodes)
+        XW = torch.cat([self.content[t](x_dict.get(t)) for t in self.nodes])  # (N, hidden)
+        return self.convolve(self.dropout(XW), nodes)
 
     def classify(self, z: Tensor) -> Tensor:
         """Logits, whose softmax is H. Authors' code: Eq. 4's own softmax is left out."""
         return self.W1(z)  # (nodes, C)
 
-    def forward(self, nodes: Tensor) -> Tensor:
-        return self.classify(self.embed(nodes))
+    def forward(self, nodes: ops.Nodes = None, x_dict: ops.Features | None = None) -> Tensor:
+        return self.classify(self.embed(nodes, x_dict))
 
 
 def loss(logits: Tensor, y: Tensor) -> Tensor:
@@ -170,52 +184,60 @@ def loss(logits: Tensor, y: Tensor) -> Tensor:
 # ---------------------------------------------------------------- §5.2: new nodes
 
 
+def sample_neighbors(A: Tensor, m: int, rng: np.random.Generator) -> Tensor:
+    """A_sample: m columns from each row of A that has any. They repeat only if there are too few."""
+    graph = ops.Graph(ops.as_tensor(A))
+    shuffled = graph.u[sort_rows(graph.v, torch.from_numpy(rng.random(len(graph.v))))]
+    degree = graph.v.bincount(minlength=len(graph.starts))
+    starts, degree = graph.starts[degree > 0, None], degree[degree > 0, None]
+    return shuffled[starts + torch.arange(m) % degree]  # (rows, m)
+
+
+def sort_rows(v: Tensor, key: Tensor) -> Tensor:
+    """The order of the edges by their row v, and within a row by rising key."""
+    order = key.argsort(stable=True)
+    return order[v[order].argsort(stable=True)]
+
+
 class NeighborAttention(nn.Module):
     """The attention that finds important nodes. The paper names no loss; this one classifies."""
 
-    SLOPE = 0.2
-
-    def __init__(self, contents: Sequence[ops.Matrix], A: sp.csr_array, classes: int, width: int = 16) -> None:
+    def __init__(self, x_dict: ops.Features, num_nodes: Mapping[str, int], classes: int, width: int = 16) -> None:
         super().__init__()
-        self.A, self.W, self.head = A, Content(contents, width), nn.Linear(width, classes)
-        self.a = nn.Parameter(torch.randn(width, 2) / width**0.5)
-        self.graphs = ops.Plans(lambda nodes: ops.Graph(ops.with_self_loops(A)[nodes]))
+        self.W, self.head = contents(x_dict, num_nodes, width), nn.Linear(width, classes)
+        self.a = nn.Parameter(torch.randn(2, width) / width**0.5)
 
-    def scores(self) -> tuple[Tensor, Tensor, Tensor]:
-        # Eq. 10: e_ij = aᵀ[W·h_i ‖ W·h_j] = t_i + s_j
-        Wh = self.W()
-        t, s = (Wh @ self.a).chunk(2, 1)  # (N, 1) each
-        return Wh, s, t
-
-    def forward(self, nodes: Tensor) -> Tensor:
-        Wh, s, t = self.scores()
-        return self.head(F.elu(ops.attend(self.graphs[nodes], Wh[:, None], s, t[nodes], self.SLOPE)[:, 0]))
-
-    @torch.no_grad()
-    def matrix(self) -> sp.csr_array:
-        """W_att, with an entry for each edge only."""
-        _, s, t = self.scores()
-        i, j = (torch.from_numpy(index).long() for index in self.A.nonzero())
+    def forward(self, graph: ops.Graph) -> tuple[Tensor, Tensor]:
+        """Each node's logits (N, C), and each edge's α (E,)."""
+        i, j = graph.v, graph.u
+        Wh = torch.cat([content() for content in self.W.values()])  # (N, width)
+        # Eq. 10: e_ij = aᵀ[W·h_i ‖ W·h_j]
+        e = (Wh @ self.a[0]).index_select(0, i) + (Wh @ self.a[1]).index_select(0, j)
         # Eq. 11: α_ij = softmax over i's neighbours j of LeakyReLU(e_ij)
-        alpha = ops.attention_weights(i, j, s.cpu(), t.cpu(), self.SLOPE)[:, 0]
-        return sp.csr_array((alpha.numpy(), (i.numpy(), j.numpy())), self.A.shape)
+        alpha = ops.edge_softmax(F.leaky_relu(e, 0.2), i, len(Wh))
+        return self.head(F.elu(ops.weighted_sum(alpha, Wh, graph))), alpha
+
+    def learn(self, A: Tensor, nodes: Tensor, y: Tensor, epochs: int = 50) -> Tensor:
+        """Train on these nodes' labels y, and return W_att, which has an entry for each edge between two nodes."""
+        edges, loops = A.indices(), ops.with_self_loops(A).indices()
+        labelled = ops.Graph(ops.binary([loops[:, torch.isin(loops[0], nodes)]], *A.shape))
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.01, weight_decay=5e-4)
+        for _ in range(epochs):
+            optimizer.zero_grad()
+            loss(self(labelled)[0][nodes], y).backward()
+            optimizer.step()
+        others = ops.binary([edges[:, edges[0] != edges[1]]], *A.shape)  # no node is its own important neighbour
+        return ops.sparse(others.indices(), self(ops.Graph(others))[1].detach(), A.shape)
 
 
-def important_nodes(W_att: sp.csr_array, k: int, threshold: int = 10) -> Tensor:
+def important_nodes(W_att: Tensor, k: int, threshold: int = 10) -> Tensor:
     """True for the nodes that more than `threshold` nodes count among their k main neighbours."""
-    row = np.arange(W_att.shape[0]).repeat(np.diff(W_att.indptr))
-    by_weight = np.argsort(2.0 * row - W_att.data, kind="stable")  # row by row, largest α first
+    graph = ops.Graph(W_att)
+    largest_first = graph.u[sort_rows(graph.v, -W_att.values())]
+    rank = torch.arange(len(graph.v)) - graph.starts[graph.v]  # of each place in its row
     # Eq. 12: M_i = argtopk(W_att[i, :])
-    M = W_att.indices[by_weight[np.arange(W_att.nnz) - W_att.indptr[row] < k]]
-    return torch.from_numpy(np.bincount(M, minlength=W_att.shape[1]) > threshold)
-
-
-def sample_neighbors(A: sp.csr_array, m: int, rng: np.random.Generator) -> Tensor:
-    """A_sample: m columns from each row, which must not be empty. They repeat only if too few."""
-    degree = np.diff(A.indptr)[:, None]
-    row = np.arange(A.shape[0]).repeat(degree[:, 0])
-    shuffled = A.indices[np.argsort(row + rng.random(A.nnz) / 2, kind="stable")]
-    return torch.from_numpy(shuffled[A.indptr[:-1, None] + np.arange(m) % degree]).long()  # (new, m)
+    M = largest_first[rank < k]
+    return M.bincount(minlength=len(W_att)) > threshold
 
 
 def embed_new_nodes(H: Tensor, A_sample: Tensor, important: Tensor, w1: float = 1.5) -> Tensor:
@@ -223,4 +245,20 @@ def embed_new_nodes(H: Tensor, A_sample: Tensor, important: Tensor, w1: float = 
     # Eq. 13: H_i = (w₁·Σ important H + w₂·Σ other H) / (m₁·w₁ + m₂·w₂), with w₂ = 1
     # Eq. 9, the plain mean of the m neighbours, is the case w₁ = 1.
     w = torch.where(important[A_sample], w1, 1.0).to(H)  # (new, m)
-    return F.embedding_bag(A_sample.to(H.device), H, mode="sum", per_sample_weights=w / w.sum(1, keepdim=True))
+    return F.embedding_bag(A_sample.to(H.device), H, mode="sum", per_sample_weights=w) / w.sum(1, keepdim=True)
+
+
+def choose_k(W_att: Tensor, H: Tensor, A_sample: Tensor, truth: Tensor) -> int:
+    """The paper gives k no value. Take the one with which validation nodes, treated as new, come nearest the truth."""
+    errors = {}
+    for k in (1, 2, 3, 5, 10):
+        errors[k] = float((embed_new_nodes(H, A_sample, important_nodes(W_att, k)) - truth).square().sum())
+    return min(errors, key=lambda k: errors[k])
+
+
+def infer(H: Tensor, A_new: Tensor, own: Tensor, important: Tensor, m: int, w1: float, seed: int) -> Tensor:
+    """§5.2 for nodes with the edges A_new (new, known). One without a known neighbour keeps its `own` vector."""
+    H_new, linked = own.clone(), ops.row_sums(A_new) > 0
+    A_sample = sample_neighbors(A_new, m, np.random.default_rng(seed))
+    H_new[linked] = embed_new_nodes(H, A_sample, important, w1)
+    return H_new

@@ -1,19 +1,14 @@
-"""What the commands share: progress lines, exit statuses, output folders and the allocator."""
-
-from __future__ import annotations
+"""What the commands share: progress lines, exit statuses and the allocator."""
 
 import ctypes
 import io
 import os
+import re
 import shutil
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
-
-import torch
 
 from data import InputError
 
@@ -41,8 +36,15 @@ class Progress:
         if not self.quiet:
             print("\r\033[K" * self.live + text, file=sys.stderr, flush=True)
 
-    def clear(self) -> None:
-        print("\r\033[K" * (self.live and not self.quiet), end="", file=sys.stderr, flush=True)
+    def say_all(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.say(line)
+
+    def show(self, lines: Iterable[str]) -> None:
+        """Results, on standard output."""
+        for line in lines:
+            print("\r\033[K" * self.live, end="", file=sys.stderr, flush=True)
+            print(line, flush=True)
 
     def update(self, text: str) -> None:
         if not self.quiet and time.monotonic() - self.last > (0.1 if self.live else 10):
@@ -53,20 +55,9 @@ class Progress:
                 self.say(text)
 
 
-def prepare_folder(folder: Path, names: Sequence[str], overwrite: bool) -> None:
-    """Make sure now that these files can be written later, and that none is lost by it."""
-    for name in names:
-        if (folder / name).is_dir():
-            raise InputError(f"--out {folder} cannot be used: {name} in it is a folder")
-        if (folder / name).exists() and not overwrite:
-            raise InputError(f"{folder} already holds {name}; choose another --out, or add --overwrite")
-    if any(folder.glob("*__*__*.csv")):
-        raise InputError(f"--out {folder} holds a dataset, whose reader would take predictions.csv for a node type")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"--out {folder} cannot be written: {error.strerror}") from None
+def out_of_memory(error: BaseException) -> bool:
+    words = re.search("can't allocate memory|not enough memory|bad_alloc|out of memory", str(error), re.I)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(words))
 
 
 def run_command(command: Callable[[], int | None]) -> int:
@@ -87,7 +78,7 @@ def run_command(command: Callable[[], int | None]) -> int:
     except (InputError, OSError) as error:
         Progress().say(f"error: {error}")
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+        if not out_of_memory(error):
             raise
         Progress().say("error: out of memory; try a smaller --hidden or --head-dim, or --max-neighbors")
     return 2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations, pairwise
@@ -13,15 +13,15 @@ from pathlib import Path
 import numpy as np
 import scipy.sparse as sp
 
-import graph_ops as ops
 from data import HeteroGraph, InputError
-from hagnn import Adjacency, Metapath, large_types, path_counts, select_types
+from hagnn import Metapath, large_types, select_types
+from hagnn_tools.matrices import PathCounter, SumOfProducts
 
 EDGE_BUDGET = 12_000_000  # fused edges that `choose` may spend on all types
 CANDIDATES = 40  # paths tried for each type
 SPARSE = 30  # a path with fewer neighbours a node is strong, one with more is weak
 NEARLY_ALL, REDUNDANT = 0.6, 0.6  # shares of all pairs, and of shared edges (Def. 5)
-BYTES_PER_EDGE = 40  # at the peak of building a fused graph
+BYTES_PER_EDGE, PLAIN_BYTES_PER_EDGE = 40, 250  # at the peak of a run, on each path
 
 
 def spell(paths: Sequence[Metapath]) -> str:
@@ -29,8 +29,14 @@ def spell(paths: Sequence[Metapath]) -> str:
     return ",".join(map("-".join, paths)) or "none"
 
 
-def parse(text: str, num_nodes: Mapping[str, int], adjacency: Adjacency, letters: str = "") -> list[Metapath]:
+def schema(graph: HeteroGraph) -> list[tuple[str, str]]:
+    """The steps that a meta-path can take."""
+    return sorted({step for s, _, t in graph.edge_index_dict for step in ((s, t), (t, s))})
+
+
+def parse(text: str, graph: HeteroGraph, letters: str = "") -> list[Metapath]:
     """Read `AMA,KMK` or `actor-movie-actor`. `letters` are a paper's own initials, type by type."""
+    num_nodes = graph.num_nodes
     names = {t.lower(): t for t in sorted(num_nodes, key=len, reverse=True)}
     name, paths = "|".join(map(re.escape, names)), []
 
@@ -55,7 +61,7 @@ def parse(text: str, num_nodes: Mapping[str, int], adjacency: Adjacency, letters
         if len(path) < 2 or path[0] != path[-1]:
             raise InputError(f"meta-path {word!r} is not closed: it must lead back to the type it starts from")
         for a, b in pairwise(path):
-            if (a, b) not in adjacency:
+            if (a, b) not in schema(graph):
                 raise InputError(f"meta-path {word!r} does not compose: no relation joins {a} and {b}")
         paths.append(path)
     return list(dict.fromkeys(paths))
@@ -64,7 +70,7 @@ def parse(text: str, num_nodes: Mapping[str, int], adjacency: Adjacency, letters
 # ---------------------------------------------------------------- Sizes
 
 
-def estimate_edges(counts: ops.SumOfProducts, samples: int = 48) -> float:
+def estimate_edges(counts: SumOfProducts, samples: int = 48) -> float:
     """The number of entries, from a sample of rows drawn in proportion to their bounds."""
     bounds = counts.row_bounds
     if not bounds.any():
@@ -87,39 +93,37 @@ def free_memory() -> float:
     return min(limits, default=16e9)
 
 
-def check_size(adjacency: Adjacency, selected: Mapping[str, Sequence[Metapath]], max_neighbors: int) -> float:
+def check_size(counter: PathCounter, metapaths: Sequence[Metapath], max_neighbors: int, plain: bool) -> float:
     """The estimated number of fused edges. Refuses graphs that will not fit in memory."""
-    edges, total = {}, 0.0
-    for paths in selected.values():
-        counts = path_counts(adjacency, paths)
-        if counts.row_sums().max() >= 2**63:
+    selected, total = select_types(counter.num_nodes, metapaths).values(), 0.0
+    for paths in selected:
+        if (counts := counter(paths)).row_sums().max() >= 2**63:
             raise InputError(f"{spell(paths)} has too many instances to count in 64 bits; take shorter meta-paths")
-        total += min(estimate_edges(counts), counts.shape[0] * max_neighbors or np.inf)
-    if total * BYTES_PER_EDGE > free_memory():
-        edges = {p: estimate_edges(path_counts(adjacency, [p])) for paths in selected.values() for p in paths}
-        worst = max(edges, key=edges.__getitem__)
+        total += min(estimate_edges(counts), counts.shape[0] * max_neighbors * (not plain) or np.inf)
+    if (needed := total * (PLAIN_BYTES_PER_EDGE if plain else BYTES_PER_EDGE)) > free_memory():
+        edges, worst = max((estimate_edges(counter([p])), spell([p])) for paths in selected for p in paths)
+        way = "do without --plain" if plain else "keep each node's K strongest neighbours with --max-neighbors K"
         raise InputError(
-            f"meta-path {spell([worst])} joins about {edges[worst]:,.0f} pairs. The fused graphs would need "
-            f"{total * BYTES_PER_EDGE / 1e9:,.1f} GB, and {free_memory() / 1e9:.1f} GB are free. "
-            "Leave it out, or keep each node's K strongest neighbours with --max-neighbors K"
+            f"meta-path {worst} joins about {edges:,.0f} pairs. The fused graphs would need "
+            f"{needed / 1e9:,.1f} GB, and {free_memory() / 1e9:.1f} GB are free. Leave it out, or {way}"
         )
     return total
 
 
-def describe(adjacency: Adjacency, num_nodes: Mapping[str, int], metapaths: Sequence[Metapath]) -> Iterator[str]:
+def describe(counter: PathCounter, metapaths: Sequence[Metapath]) -> Iterator[str]:
     """The figures of Tables I and IV, as lines. Past a billion edges they are estimates."""
 
     def size(paths: Sequence[Metapath]) -> tuple[float, str]:
-        counts = path_counts(adjacency, paths)
+        counts = counter(paths)
         if (edges := estimate_edges(counts)) > 1e9:
             return edges, f"about {edges:,.0f}"
         return (edges := sum(block.nnz for block in counts.blocks())), f"{edges:,}"
 
-    for t, paths in select_types(num_nodes, metapaths).items():
+    for t, paths in select_types(counter.num_nodes, metapaths).items():
         edges = {}
         for path in paths:
             edges[path], shown = size([path])
-            yield f"meta-path {spell([path])}: {shown} edges, {edges[path] / num_nodes[t]:,.1f} a node"
+            yield f"meta-path {spell([path])}: {shown} edges, {edges[path] / counter.num_nodes[t]:,.1f} a node"
         for a, b in combinations(paths, 2):
             # Def. 5: IR = |E_1 ∩ E_2| / |E_1 ∪ E_2|. Table I divides by the smaller graph instead.
             both = edges[a] + edges[b] - (union := size([a, b])[0])
@@ -155,23 +159,24 @@ class Candidate:
         return (self.rows * other.rows).nnz / (self.rows + other.rows).nnz
 
 
-def closed_paths(adjacency: Adjacency, t: str) -> list[Metapath]:
+def closed_paths(graph: HeteroGraph, t: str) -> list[Metapath]:
     """Paths of up to four steps from t to t: symmetric ones first, then short ones."""
     walks: list[Metapath] = [(t,)]
-    closed = []
+    closed, steps = [], schema(graph)
     for _ in range(4):
-        closed += [(*walk, t) for walk in walks if (walk[-1], t) in adjacency]
-        walks = [(*walk, b) for walk in walks[:2000] for a, b in adjacency if a == walk[-1]]
+        closed += [(*walk, t) for walk in walks if (walk[-1], t) in steps]
+        walks = [(*walk, b) for walk in walks[:2000] for a, b in steps if a == walk[-1]]
     return sorted(closed, key=lambda p: (p != p[::-1], len(p)))[:CANDIDATES]
 
 
-def _candidates(adjacency: Adjacency, t: str, sample: np.ndarray) -> Iterator[Candidate]:
-    for path in closed_paths(adjacency, t):
-        rows = adjacency[path[0], path[1]][sample].astype(float)
-        for step in pairwise(path[1:]):
-            if np.diff(adjacency[step].indptr)[rows.indices].sum(dtype=float) > 2e7:
+def _candidates(counter: PathCounter, paths: Sequence[Metapath], sample: np.ndarray) -> Iterator[Candidate]:
+    for path in paths:
+        first, *rest = counter.factors(path)
+        rows = first[sample].astype(float)
+        for A in rest:
+            if np.diff(A.indptr)[rows.indices].sum(dtype=float) > 2e7:
                 break  # too dense even to sample
-            rows = rows @ adjacency[step]
+            rows = rows @ A
         else:
             rows.data[rows.indices == sample.repeat(np.diff(rows.indptr))] = 0
             rows.eliminate_zeros()
@@ -179,7 +184,7 @@ def _candidates(adjacency: Adjacency, t: str, sample: np.ndarray) -> Iterator[Ca
                 yield Candidate(path, rows)
 
 
-def choose(graph: HeteroGraph, adjacency: Adjacency, use_labels: bool) -> tuple[list[Metapath], list[str]]:
+def choose(graph: HeteroGraph, counter: PathCounter, use_labels: bool) -> tuple[list[Metapath], list[str]]:
     """A strong and a weak meta-path for each large type (§V-G), and the reasons as lines."""
     rng, chosen, reasons, budget = np.random.default_rng(0), [], [], float(EDGE_BUDGET)
     types = sorted(large_types(graph.num_nodes), key=lambda t: t != graph.target)
@@ -188,7 +193,7 @@ def choose(graph: HeteroGraph, adjacency: Adjacency, use_labels: bool) -> tuple[
         pool = graph.split["train"].numpy() if guided else np.arange(n)
         sample = rng.permutation(pool)[: np.clip(4_000_000 // n, 16, 1000 if guided else 128)]
         allowance = budget / min(2 if guided else len(types), len(types) - i)
-        candidates = [c for c in _candidates(adjacency, t, sample) if c.degree * n <= 10 * allowance]
+        candidates = [c for c in _candidates(counter, closed_paths(graph, t), sample) if c.degree * n <= 10 * allowance]
         if guided:
             y = graph.label_rows(graph.split["train"]).numpy()
             votes = np.zeros((n, y.shape[1]))
@@ -202,7 +207,7 @@ def choose(graph: HeteroGraph, adjacency: Adjacency, use_labels: bool) -> tuple[
             for c in candidates:
                 if (c.degree < SPARSE) != (kind == "strong") or any(c.redundancy(p) >= REDUNDANT for p in picks):
                     continue
-                if (edges := estimate_edges(path_counts(adjacency, [c.path]))) <= allowance:
+                if (edges := estimate_edges(counter([c.path]))) <= allowance:
                     picks.append(c)
                     allowance, budget = allowance - edges, budget - edges
                     why = f"about {edges:,.0f} edges, reaches {c.reach:.0%} of nodes"

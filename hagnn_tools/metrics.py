@@ -1,13 +1,15 @@
 """Scores for classification, clustering and link prediction, as fractions of 1."""
 
-from __future__ import annotations
-
 import warnings
 
 import numpy as np
 
+Scores = dict[str, float]
+NAMES = {"macro_f1": "macro-F1", "micro_f1": "micro-F1", "accuracy": "accuracy", "nmi": "NMI", "ari": "ARI"}
+NAMES |= {"roc_auc": "ROC-AUC", "mrr": "MRR"}
 
-def classification_scores(y: np.ndarray, logits: np.ndarray) -> dict[str, float]:
+
+def classification_scores(y: np.ndarray, logits: np.ndarray) -> Scores:
     """F1 and accuracy, for class numbers y (N,) or 0/1 rows y (N, C), where a logit above 0 says yes."""
     if y.ndim == 1:
         classes = np.arange(logits.shape[1])
@@ -47,7 +49,7 @@ def ari(a: np.ndarray, b: np.ndarray) -> float:
     return float((in_both - chance) / ((in_a + in_b) / 2 - chance))
 
 
-def clustering_scores(y: np.ndarray, z: np.ndarray, k: int, seed: int) -> dict[str, float]:
+def clustering_scores(y: np.ndarray, z: np.ndarray, k: int, seed: int) -> Scores:
     """NMI and ARI of k-means on the embeddings z: the tightest of 10 starts, chosen without y."""
     from scipy.cluster.vq import kmeans, vq  # slow to import, and not needed until training ends
 

@@ -1,6 +1,4 @@
-"""The named datasets: where they come from, their meta-paths, and the settings that suit them."""
-
-from __future__ import annotations
+"""The named datasets: where they come from, their terms, and the papers' scores on them."""
 
 import hashlib
 import os
@@ -9,13 +7,15 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 
-from data import HeteroGraph, InputError, toy_graph
-from graph_files import cache_folder, read_graph
-from run_config import Config
+import graph_ops as ops
+from data import HeteroGraph, InputError, read_graph, toy_graph
+from hagnn_tools.csv_graph import read_csv
+from hagnn_tools.matrices import undirected
+from hagnn_tools.settings import Config
 
 TIMEOUT = 30  # seconds of silence after which a source is given up
 DRIVE = "https://drive.usercontent.google.com/download?id={}&confirm=t"
@@ -26,7 +26,6 @@ MUSDAC = GITHUB + "PKUterran/MuSDAC/e42845e18630958590d967b308f84dc5f551015e/dat
 HGB_NODES = "https://drive.google.com/drive/folders/10-pf2ADCjq_kpJKFHHLHxr_czNNCJ3aX"
 HGB_LINKS = "https://drive.google.com/drive/folders/1RNOPAQ_jrHlNWMhfNT4wqclnW_O1PqYL"
 MUSDAC_PAGE = "https://github.com/PKUterran/MuSDAC"
-MSGCN_RELATIONS = ["meta_1", "meta_2", "meta_3"]
 HGB_TERMS = "From HGB (Lv et al., KDD 2021). No licence is stated: ask its makers before any use but research."
 MUSDAC_TERMS = (
     "From MuSDAC (Yang et al., IJCAI 2020). No licence is stated: ask its makers before any use but research."
@@ -119,62 +118,6 @@ DATASETS = {
     ),
 }  # fmt: skip
 
-# A run takes every row that fits its model, preset, and task or dataset, top down; flags come last.
-# The tuned rows were chosen on validation scores.
-PRESETS: dict[str, dict[str, Any]] = {
-    # Meta-paths from Table XII. ACM has no row there: PAP is strong and PPP (two citations) weaker, as §V-G advises.
-    "hagnn * imdb": dict(metapaths="AMDMA,AMA,KMAMK,KMK"),
-    "hagnn * dblp": dict(metapaths="APTPA,APA,PAP,PTP"),
-    "hagnn * acm": dict(metapaths="PAP,PPP"),
-    "hagnn * freebase": dict(metapaths="MBOM,MBOBUM"),
-    "hagnn * lastfm": dict(metapaths="UAU,AUA,TAT"),
-    "hagnn * pubmed": dict(metapaths="GSDG,GCG,CGDC,CSDC"),
-
-    "hagnn tuned link": dict(inter_layers=2, dropout=0.2, attention_dropout=0.0, weight_decay=0.0, stop_on="score"),
-    "hagnn tuned toy": dict(epochs=60),
-    "hagnn tuned imdb": dict(inter_layers=6, dropout=0.6, attention_dropout=0.2, row_sum=0.0,
-                             lr=7e-3, weight_decay=1e-4, average=0.95, patience=10),
-    "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", features="ids", inter_layers=3, attention_dropout=0.0,
-                             label_smoothing=0.3, weight_decay=1e-3, epochs=80),
-    "hagnn tuned acm": dict(inter_layers=3, attention_dropout=0.5, row_sum=1.0, weight_decay=1e-4, patience=15),
-    "hagnn tuned lastfm": dict(near_negatives=0.5, epochs=130),
-    "hagnn tuned pubmed": dict(hidden=32, heads=4, intra_layers=1, type_bias=0.5, dropout=0.0, lr=0.03,
-                               weight_decay=1e-3, hide_links=0.1, near_negatives=1.0),
-
-    # The authors' output layer counts as one more inter-type layer.
-    "hagnn paper *": dict(head_dim=64, inter_layers=3, delta="softmax", attention_dropout=0.5, row_sum=0.0,
-                          lr=5e-4, weight_decay=1e-4, average=0.0, positive_weight=1.0, epochs=300, patience=30),
-    "hagnn paper link": dict(features="ids", slope=0.01, inter_layers=2),
-    "hagnn paper dblp": dict(features="target"),
-    "hagnn paper imdb": dict(inter_layers=6, slope=0.1, lr=1e-3, weight_decay=2e-4),
-    "hagnn paper lastfm": dict(heads=2, inter_layers=3),
-
-    "msgcn tuned *": dict(degree_shares=True, lr=0.02, epochs=500, patience=100, stop_on="score"),
-    "msgcn tuned link": dict(dropout=0.2, weight_decay=0.0, epochs=200, patience=30),
-    "msgcn tuned acm-1500": dict(hidden=32, row_sum=1.0, lr=0.03, epochs=1000, patience=200),
-    "msgcn tuned dblp-1500": dict(hidden=32, dropout=0.8, weight_decay=1e-3, average=0.98, epochs=1000, patience=200),
-    "msgcn paper *": dict(hidden=16, row_sum=1.0, lr=5e-3, average=0.0, epochs=1000, patience=1000),
-}  # fmt: skip
-
-
-def configure(graph: HeteroGraph, **given: Any) -> Config:
-    """The full settings of a run on this graph, from those that the user gave."""
-    base = Config(**given)
-    base.check_model()
-    task = base.task
-    if task == "auto":
-        task = "link" if base.link or (graph.link and not graph.target) else "classify"
-    if base.link and task != "link":
-        raise InputError(f"--link does not go with --task {task}")
-    if task == "inductive" and base.model != "msgcn":
-        raise InputError("--task inductive needs --model msgcn: HAGNN's paper has no method for new nodes")
-    preset: dict[str, Any] = {}
-    for key, row in PRESETS.items():
-        model, name, scope = key.split()
-        if model == base.model and name in ("*", base.preset) and scope in ("*", task, base.dataset.lower()):
-            preset |= row
-    return replace(Config(**preset | given), task=task)
-
 
 def paper_scores(config: Config) -> dict[str, float]:
     """What the paper reports for this model and dataset, if it does."""
@@ -194,16 +137,36 @@ def load(name: str, data_dir: Path | None = None, say: Callable[[str], None] = p
     elif not name or not (path := path if path.exists() else find(name, data_dir) or path).exists():
         raise InputError(f"{name!r} is not a folder, a zip or a known dataset: toy, {', '.join(DATASETS)}")
     say(f"reading {path}")
-    graph = read_graph(path)
-    if graph.num_nodes.get("node") in (1496, 1500) and [r[1] for r in graph.edge_index_dict] == MSGCN_RELATIONS:
-        # MSGCN's sets, by name or by path, take the split of the authors' code.
-        bounds = {"train": (0, 140), "val": (200, 500), "test": (500, 1496)}
-        graph = replace(graph, split={part: torch.arange(*span) for part, span in bounds.items()})
-    return graph
+    graph = read_graph(path, {"*__*.*": read_csv})
+    return without_scrambled_labels(graph) if "test" in graph.split and not graph.files else graph
+
+
+def without_scrambled_labels(graph: HeteroGraph) -> HeteroGraph:
+    """One release of HGB has random test labels. They show by ignoring the graph, as no real ones do.
+
+    Half of the training labels are spread along the edges. If what arrives agrees clearly with the
+    other half, but hardly with the test labels, the test labels are dropped.
+    """
+    train, test, nodes = graph.split["train"], graph.split["test"], ops.number_nodes(graph.num_nodes)[graph.target]
+    if min(len(train), len(test)) < 100 or "val" in graph.split:  # too few to tell, or not HGB's split
+        return graph
+    A, y = undirected(graph), graph.label_rows(torch.arange(len(nodes))).numpy()
+    spread, arrived = np.zeros((A.shape[0], y.shape[1])), np.zeros(y.shape)
+    spread[nodes[train[::2]]] = y[train[::2]] - y[train[::2]].mean(0)
+    for _ in range(4):
+        spread = A @ spread / A.sum(1).clip(min=1)[:, None]
+        arrived += spread[nodes]
+    arrived /= np.linalg.norm(arrived, axis=1, keepdims=True).clip(min=1e-30)
+    real, given = ((arrived[part] * (y[part] - y[part].mean(0))).sum(1) for part in (train[1::2], test))
+    if real.mean() <= 5 * real.std() / len(real) ** 0.5 or given.mean() > real.mean() / 4:
+        return graph
+    note = "label.dat.test looks scrambled, as in one of HGB's releases, so it is not scored. Fetch the current one"
+    return replace(graph, y=graph.y.index_fill(0, test, -1 if graph.y.dim() == 1 else 0), notes=[*graph.notes, note])
 
 
 def data_folder() -> Path:
-    return Path(os.environ.get("HAGNN_DATA") or cache_folder() / "data")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("HAGNN_DATA") or cache / "hagnn" / "data")
 
 
 def find(name: str, data_dir: Path) -> Path | None:
@@ -234,7 +197,7 @@ def download(dataset: Dataset, data_dir: Path, say: Callable[[str], None]) -> Pa
                     if checksum and hashlib.sha256(path.read_bytes()).hexdigest() != checksum:
                         raise InputError(f"{name} has the wrong checksum")
                 if not all(dataset.files.values()):
-                    read_graph(staged, cache=False)
+                    read_graph(staged)
                 return staged.replace(target)
         except (OSError, HTTPException, InputError) as error:
             failures.append(f"  {source.format(file='')}: {error}")

@@ -3,35 +3,22 @@
 from __future__ import annotations
 
 import csv
-import math
 import re
-import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 import torch
 
-from data import HeteroGraph, InputError
+from data import File, HeteroGraph, InputError, encode_labels, read_lines
 
-File = Path | zipfile.Path
 SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 EXCHANGED = "the two columns seem exchanged: they must be in the order of the types in the file's name"
 COMMA_NUMBER = re.compile(r"[-+]?\d+([,.]\d+)*,\d+(\.\d+)?([eE][-+]?\d+)?")
-
-
-def read_lines(file: File) -> Iterator[str]:
-    try:
-        with file.open("r", encoding="utf-8-sig", newline="") as text:
-            yield from text
-    except UnicodeDecodeError:
-        lines = file.read_bytes().decode(errors="replace").partition("\ufffd")[0].count("\n")
-        raise InputError(f"{file}, line {lines + 1}: the text is not UTF-8; save the file as UTF-8") from None
 
 
 def _rows(file: File, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -75,17 +62,6 @@ def read_table(file: File, notes: list[str]) -> tuple[list[str], Iterator[tuple[
                 yield line, cells
 
     return (names := [header[i] for i in used]), body()
-
-
-def encode_labels(labels: Sequence[Sequence[str]]) -> dict[str, Any]:
-    """`HeteroGraph`'s fields y, first and classes, from each node's label names."""
-    classes = sorted({c for node in labels for c in node}, key=lambda c: (len(c) if c.isdigit() else math.inf, c))
-    number = {c: i for i, c in enumerate(classes)}
-    y = first = torch.tensor([number[node[0]] if node else -1 for node in labels], dtype=torch.long)
-    if any(len(set(node)) > 1 for node in labels):
-        y = torch.zeros(len(labels), len(classes), dtype=torch.long)
-        y[tuple(torch.tensor([(i, number[c]) for i, node in enumerate(labels) for c in node]).T)] = 1
-    return {"y": y, "first": first, "classes": classes}
 
 
 def _numbers(file: File, column: str, lines: Sequence[int], cells: Sequence[str]) -> np.ndarray | None:
@@ -254,4 +230,11 @@ def read_csv(files: dict[str, File]) -> HeteroGraph:
             if "target" in fields:
                 raise InputError(f"{stems[t]} and {stems[fields['target']]} both have labels; keep one `label` column")
             fields |= encode_labels(table["label"] + [[]] * extra) | {"target": t, "split": table.get("split", {})}
-    return HeteroGraph(edge_index_dict=edges, num_nodes={t: len(ids[t]) for t in types}, ids=ids, notes=notes, **fields)
+    return HeteroGraph(
+        edge_index_dict=edges,
+        num_nodes={t: len(ids[t]) for t in types},
+        ids=ids,
+        notes=notes,
+        files={r: str(f) for r, f in relations.items()},
+        **fields,
+    )

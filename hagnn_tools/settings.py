@@ -1,13 +1,17 @@
 """Every setting of a run, once: its default, its range, and its flag."""
 
-from __future__ import annotations
-
 import argparse
 from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
 from typing import Any, NoReturn
 
+import msgcn
 from data import InputError
-from hagnn_variants import VARIANTS
+from hagnn_tools import ablations
+
+HAGNN, MSGCN = ablations.Settings(), msgcn.Settings()  # a model's own defaults stand in its file
+TASKS = ("classify", "link", "inductive")
+AFTER_TRAINING = ("device", "plain", "new_nodes", "samples", "important_weight")  # what a saved run lets change
 
 
 def option(default: Any, group: str, text: str, *allowed: Any) -> Any:
@@ -17,18 +21,17 @@ def option(default: Any, group: str, text: str, *allowed: Any) -> Any:
 
 @dataclass(frozen=True)
 class Config:
-    """The defaults are HAGNN's on a graph it has never seen. `catalog.PRESETS` changes some."""
+    """`presets.configure` changes some of these defaults for a model, task or dataset."""
 
     model: str = option("hagnn", "what to run", "the model", "hagnn", "msgcn")
     dataset: str = option("toy", "what to run", "a name (see below), or the path of a folder or zip")
-    task: str = option(
-        "auto", "what to run", "auto takes what the dataset holds", "auto", "classify", "link", "inductive"
-    )
+    task: str = option("auto", "what to run", "auto takes what the dataset holds", "auto", *TASKS)
     link: str = option("", "what to run", "the relation to predict, such as writes or author__writes__paper")
     preset: str = option("tuned", "what to run", "small and quick, or the authors' settings", "tuned", "paper")
     seed: int = option(0, "what to run", "the first seed", 0, 2**31)
     runs: int = option(1, "what to run", "how many seeds to run", 1, 1000)
     device: str = option("auto", "what to run", "auto takes a GPU if there is one", "auto", "cpu", "cuda")
+    plain: bool = option(False, "what to run", "run the model files as written, without the fast path")
 
     epochs: int = option(200, "training", "the most epochs", 1, 10**6)
     patience: int = option(20, "training", "stop after so many epochs without a better validation result", 1, 10**6)
@@ -36,34 +39,34 @@ class Config:
     lr: float = option(1e-2, "training", "Adam's learning rate", 1e-9, 1e9)
     weight_decay: float = option(5e-4, "training", "the L2 penalty", 0, 1)
     average: float = option(0.9, "training", "decay of the weights' running average; 0 for none", 0, 0.9999)
-    features: str = option(
-        "given", "training", "the files' features, none, or the labelled type's", "given", "ids", "target"
-    )
-    row_sum: float = option(
-        8.0, "training", "scale a node's features down to this sum of sizes; 0 for no limit", 0, 1e9
-    )
+    features: str = option("given", "training", "the files', none, or the labelled type's", "given", "ids", "target")
+    scale: str = option("standard", "training", "how feature columns are scaled", "standard", "columns", "none")
+    row_sum: float = option(0.0, "training", "above 0, scale each node's features down to this sum of sizes", 0, 1e9)
     near_negatives: float = option(0.0, "training", "the share of training non-links that end two steps away", 0, 1)
-    hidden: int = option(64, "training", "the hidden width d", 1, 4096)
-    dropout: float = option(0.5, "training", "dropout on hidden vectors", 0, 0.99)
+    hidden: int = option(HAGNN.hidden, "training", "the hidden width d", 1, 4096)
+    dropout: float = option(HAGNN.dropout, "training", "dropout on hidden vectors", 0, 0.99)
 
     metapaths: str = option("auto", "HAGNN", "auto, or a list such as AMA,KMK or actor-movie-actor")
-    max_neighbors: int = option(0, "HAGNN", "keep each node's K largest δ; 0 keeps all", 0, 2**31)
-    heads: int = option(8, "HAGNN", "inter-type attention heads K", 1, 64)
-    head_dim: int = option(8, "HAGNN", "the width of a head", 1, 1024)
-    intra_layers: int = option(2, "HAGNN", "intra-type layers", 1, 32)
-    inter_layers: int = option(4, "HAGNN", "inter-type layers", 1, 32)
-    beta: float = option(0.3, "HAGNN", "β, the share of structure in Eq. 8", 0, 1)
-    delta: str = option("linear", "HAGNN", "δ̃: δ/Σδ, or Eq. 6's softmax", "linear", "softmax")
-    type_bias: float = option(0.0, "HAGNN", "the starting size of a bias for each type in Eq. 3; 0 for none", 0, 10)
-    hide_links: float = option(0.0, "HAGNN", "the share of links that a step hides and predicts; 0 hides none", 0, 0.9)
-    slope: float = option(0.05, "HAGNN", "the LeakyReLU's slope", 1e-6, 1)
-    attention_dropout: float = option(0.3, "HAGNN", "dropout on the inter-type attention", 0, 0.99)
+    max_neighbors: int = option(HAGNN.max_neighbors, "HAGNN", "keep each node's K largest δ; 0 keeps all", 0, 2**31)
+    heads: int = option(HAGNN.heads, "HAGNN", "inter-type attention heads K", 1, 64)
+    head_dim: int = option(HAGNN.head_dim, "HAGNN", "the width of a head", 1, 1024)
+    intra_layers: int = option(HAGNN.intra_layers, "HAGNN", "intra-type layers", 1, 32)
+    inter_layers: int = option(HAGNN.inter_layers, "HAGNN", "inter-type layers", 1, 32)
+    beta: float = option(HAGNN.beta, "HAGNN", "β, the share of structure in Eq. 8", 0, 1)
+    delta: str = option(HAGNN.delta, "HAGNN", "δ̃: δ/Σδ, or Eq. 6's softmax", "linear", "softmax")
+    type_bias: float = option(
+        HAGNN.type_bias, "HAGNN", "the starting size of a bias for each type in Eq. 3; 0 for none", 0, 10
+    )
+    slope: float = option(HAGNN.slope, "HAGNN", "the LeakyReLU's slope", 1e-6, 1)
+    attention_dropout: float = option(HAGNN.attention_dropout, "HAGNN", "dropout on the inter-type attention", 0, 0.99)
     positive_weight: float = option(2.0, "HAGNN", "the weight of a true label in the multi-label loss", 0.01, 100)
     label_smoothing: float = option(0.0, "HAGNN", "in the single-label loss, the share spread over all classes", 0, 0.9)
-    variant: str = option("full", "HAGNN", "an ablation from Table IX", *VARIANTS)
+    variant: str = option(HAGNN.variant, "HAGNN", "an ablation from Table IX", *ablations.VARIANTS)
 
-    fusion: str = option("degree", "MSGCN", "Eq. 7, MSGCN-mean, or Eq. 5-6", "degree", "mean", "edges")
-    degree_shares: bool = option(False, "MSGCN", "count self loops in Eq. 7's degrees, and scale them to sum to 1")
+    fusion: str = option(MSGCN.fusion, "MSGCN", "Eq. 7, MSGCN-mean, or Eq. 5-6", "degree", "mean", "edges")
+    degree_shares: bool = option(
+        MSGCN.degree_shares, "MSGCN", "count self loops in Eq. 7's degrees, and scale them to sum to 1"
+    )
     merge: str = option("", "MSGCN", "relations that share a subgraph, such as meta_1+meta_2, or all")
     new_nodes: str = option("weighted", "MSGCN", "Eq. 13, Eq. 9, or the convolution", "weighted", "uniform", "forward")
     samples: int = option(10, "MSGCN", "m, the neighbours sampled for a new node", 1, 1000)
@@ -72,11 +75,20 @@ class Config:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value, allowed, flag = getattr(self, setting.name), setting.metadata["allowed"], _flag(setting.name)
-            if allowed and isinstance(setting.default, str):
+            kind = {bool: bool, str: str, int: Integral, float: Real}[type(setting.default)]
+            if not isinstance(value, kind):
+                raise InputError(f"{flag} takes a value like {setting.default!r}, not {value!r}")
+            object.__setattr__(self, setting.name, type(setting.default)(value))  # numpy's numbers are no JSON
+            if allowed and kind is str:
                 if value not in allowed:
                     raise InputError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}")
             elif allowed and not allowed[0] <= value <= allowed[1]:
                 raise InputError(f"{flag} must be from {allowed[0]} to {allowed[1]}, not {value}")
+
+    @property
+    def w1(self) -> float:
+        """w₁ in MSGCN's Eq. 13. At 1 it is Eq. 9."""
+        return self.important_weight if self.new_nodes == "weighted" else 1.0
 
     def check_model(self) -> None:
         """Refuse a setting that only the other model would read."""
@@ -87,7 +99,7 @@ class Config:
 
     def settings(self, kind: Any) -> Any:
         """A model's own `Settings`, filled from the fields of the same names."""
-        return kind(**{setting.name: getattr(self, setting.name) for setting in fields(kind)})
+        return kind(**{s.name: getattr(self, s.name) for s in fields(kind) if hasattr(self, s.name)})
 
 
 def _flag(name: str) -> str:

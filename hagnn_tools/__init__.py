@@ -1,0 +1,1 @@
+"""What serves the commands. The models are in hagnn.py and msgcn.py."""

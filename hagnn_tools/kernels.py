@@ -1,0 +1,180 @@
+"""Graph attention block by block, which gives `hagnn.py`'s numbers on tens of millions of edges."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import graph_ops as ops
+
+
+def only_rows(A: sp.csr_array, rows: np.ndarray | None) -> Tensor:
+    """A, with all other rows emptied."""
+    keep = np.ones(A.shape[0]) if rows is None else np.isin(np.arange(A.shape[0]), rows)
+    return ops.as_tensor(sp.diags_array(keep, format="csr", dtype=float) @ A, like=torch.zeros(0, dtype=torch.double))
+
+
+def first_derivative_only() -> None:
+    if torch.is_grad_enabled():  # in a backward pass, that means create_graph=True
+        raise RuntimeError("the fast path has no second derivatives")
+
+
+class Blocks(nn.Module):
+    """Who listens to whom, laid out for `attend`.
+
+    Rows of similar degree are stacked into dense blocks of column numbers, and short rows are
+    padded with a dummy column. Inside a block, the edge softmax is then the ordinary softmax.
+    """
+
+    CPU_BLOCK, GPU_BLOCK = 2**18, 2**24  # scores in a block: a CPU wants them to stay in its cache
+
+    def __init__(self, matrix: sp.csr_array, symmetric: bool = False) -> None:
+        super().__init__()
+        self.pattern = sp.csr_array((np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr), matrix.shape)
+        self.shape, self.symmetric = matrix.shape, symmetric
+        self._layouts: dict[tuple[torch.device, int], tuple[list[tuple[Tensor, Tensor]], Tensor]] = {}
+
+    def plain(self, rows: np.ndarray | None = None) -> ops.Graph:
+        """The model files' form of this graph, with the edges into `rows` (default: all)."""
+        return ops.Graph(only_rows(self.pattern, rows))
+
+    @classmethod
+    def block_size(cls, device: torch.device) -> int:
+        return cls.CPU_BLOCK if device.type == "cpu" else cls.GPU_BLOCK
+
+    @cached_property
+    def _transpose(self) -> Blocks:
+        return Blocks(self.pattern.T.tocsr())
+
+    @property
+    def T(self) -> Blocks:
+        return self if self.symmetric else self._transpose
+
+    def layout(self, h: Tensor) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
+        """For values like h: blocks of rows (R,) with their columns (R, W), and the rows without edges."""
+        device, heads = h.device, h.shape[1]
+        if (device, heads) not in self._layouts:
+            size = self.block_size(device) // heads
+            degree = np.diff(self.pattern.indptr)
+            order = np.argsort(-degree, kind="stable")
+            blocks, left = [], order[: np.count_nonzero(degree)]
+            while len(left):
+                width = int(degree[left[0]])
+                padding = np.cumsum(width - degree[left[: max(1, size // width)]])
+                rows, left = np.split(left, [np.searchsorted(padding, size // 16, "right")])
+                columns = np.full((len(rows), width), self.shape[1], np.int32)
+                columns[np.arange(width) < degree[rows, None]] = self.pattern[rows].indices
+                blocks.append((torch.from_numpy(rows).to(device), torch.from_numpy(columns).to(device)))
+            self._layouts[device, heads] = blocks, torch.from_numpy(np.flatnonzero(degree == 0)).to(device)
+        return self._layouts[device, heads]
+
+
+def attend(graph: Blocks, h: Tensor, s: Tensor, t: Tensor, slope: float, dropout: float = 0.0) -> Tensor:
+    """Σ_u α_vu·h_u with α = softmax of LeakyReLU(s_u + t_v), keeping no per-edge tensor for the gradient.
+
+    The values h are (N, K, d), the senders' scores s are (N, K), and the receivers' t are (rows, K).
+
+    With o_v = Σ_u α_vu·h_u, let g_v be the gradient that arrives at o_v, c_v = g_v·o_v, and
+    q_vu be α_vu times the LeakyReLU's slope at that edge. Softmax's derivative gives the edge's
+    input s_u + t_v the gradient q_vu·(g_v·h_u − c_v). Summed over a node's edges, that is
+
+        ∂t_v = g_v·(Σ_u q_vu·h_u) − c_v·Σ_u q_vu
+        ∂s_u = h_u·(Σ_v q_vu·g_v) − Σ_v q_vu·c_v
+        ∂h_u = Σ_v α_vu·g_v
+
+    No dot product is left on an edge: every sum is a sparse product. The forward pass takes
+    the sums over u. The backward pass takes those over v on the transposed graph, where it
+    recomputes α from the scores and each softmax's maximum and total.
+
+    Dropout must drop the same edges on both graphs. So each node draws a lot, and an edge is
+    dropped by the sum of its two lots modulo 1, which is independent for any two edges.
+    """
+    if slope <= 0:
+        raise ValueError("the LeakyReLU's slope must be above 0")  # or padding would get weight
+    lot_u, lot_v = (torch.rand_like(s), torch.rand_like(t)) if dropout else (s[:0].detach(), t[:0].detach())
+    return _Attend.apply(graph, h, s, t, (slope, dropout, lot_u, lot_v))
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: Blocks, h: Tensor, s: Tensor, t: Tensor, constants: Any) -> Tensor:
+        slope, p, lot_u, lot_v = constants
+        blocks, lone = graph.layout(h)
+        s_, h_ = _by_head(s, -torch.inf), h.detach().flatten(0, 1).contiguous()  # the dummy column gets α = 0
+        out, qh = (h.new_empty(len(t), *h.shape[1:]).index_fill_(0, lone, 0) for _ in range(2))
+        per_node, lot_u_ = t.new_ones(*t.shape, 3), _by_head(lot_u)
+        for v, columns in blocks:
+            u, bags = columns.long(), _bags(columns, h)
+            e = F.leaky_relu_(_gather(s_, u).add_(t[v, :, None]), slope)  # (R, K, W)
+            # Softmax, written out: torch's own is slow on short rows.
+            alpha = (e - (top := e.amax(2, keepdim=True))).exp_()
+            alpha /= (total := alpha.sum(2, keepdim=True))
+            keep = _keep(p, _gather(lot_u_, u).add_(lot_v[v, :, None])) if p else None
+            out.index_copy_(0, v, _product(alpha, keep, bags, h_))  # (R, K, d)
+            if any(ctx.needs_input_grad):
+                q = torch.ops.aten.leaky_relu_backward(alpha, e, slope, True)
+                qh.index_copy_(0, v, _product(q, keep, bags, h_))
+                per_node.index_copy_(0, v, torch.cat([q.sum(2, keepdim=True), top, total], 2))
+        ctx.constants = graph, slope, p
+        ctx.save_for_backward(h, s, t, lot_u, lot_v, out, qh, *per_node.unbind(2))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        first_derivative_only()
+        graph, slope, p = ctx.constants
+        h, s, t, lot_u, lot_v, out, qh, q_sum, top, total = ctx.saved_tensors
+        c = (g * out).sum(2)  # (M, K)
+        dt = (g * qh).sum(2) - c * q_sum
+
+        blocks, lone = graph.T.layout(h)
+        t_, top_, lot_v_ = _by_head(t), _by_head(top, torch.inf), _by_head(lot_v)
+        # α_vu = exp(e_vu − top_v) / total_v. The division is done here, once a node.
+        g_, c_ = (g / total[:, :, None]).flatten(0, 1), _by_head(c / total)
+        dh, ds = torch.empty_like(h).index_fill_(0, lone, 0), torch.zeros_like(s)
+        for u, columns in blocks:
+            v, bags = columns.long(), _bags(columns, g)
+            e = F.leaky_relu_(_gather(t_, v).add_(s[u, :, None]), slope)  # (R, K, W)
+            alpha = (e - _gather(top_, v)).exp_()
+            q = torch.ops.aten.leaky_relu_backward(alpha, e, slope, True)
+            keep = _keep(p, _gather(lot_v_, v).add_(lot_u[u, :, None])) if p else None
+            dh.index_copy_(0, u, _product(alpha, keep, bags, g_))
+            h_qg = _product(q, keep, bags, g_).mul_(h.index_select(0, u)).sum(2)
+            ds.index_copy_(0, u, h_qg - _gather(c_, v).mul_(q).sum(2))
+        return None, dh, ds, dt, None
+
+
+def _by_head(x: Tensor, dummy: float = 0.0) -> Tensor:
+    """(N, K) → (K, N + 1), with a value for the dummy column."""
+    return F.pad(x.detach().T, (0, 1), value=dummy).contiguous()
+
+
+def _gather(x: Tensor, index: Tensor) -> Tensor:
+    """x[k, index[r, w]], (R, K, W), written so that it runs on every core."""
+    return x.expand(len(index), -1, -1).gather(2, index[:, None].expand(-1, len(x), -1))
+
+
+def _keep(p: float, lots: Tensor) -> Tensor:
+    return lots.frac_().ge_(p).div_(1 - p)
+
+
+def _bags(columns: Tensor, h: Tensor) -> Tensor:
+    """K heads are one head on a graph with K copies of each node: (R·K, W) rows of the table."""
+    n, heads, _ = h.shape
+    columns = columns.clamp(max=n - 1)  # padding has weight 0, so any node can stand in
+    if heads == 1:
+        return columns
+    head = torch.arange(heads, dtype=columns.dtype, device=columns.device)
+    return (columns[:, None] * heads + head[:, None]).flatten(0, 1)
+
+
+def _product(weights: Tensor, keep: Tensor | None, bags: Tensor, table: Tensor) -> Tensor:
+    """Σ_w weights[r, k, w]·h[columns[r, w], k]: (R, K, d)."""
+    kept = (weights if keep is None else weights * keep).flatten(0, 1)
+    return F.embedding_bag(bags, table, mode="sum", per_sample_weights=kept).unflatten(0, weights.shape[:2])

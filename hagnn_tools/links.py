@@ -1,0 +1,164 @@
+"""Link prediction under HGB's protocol: which links are held out, the non-links, the loss and the scores."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import graph_ops as ops
+import hagnn
+from data import NO_EDGES, HeteroGraph, InputError, Relation
+from hagnn_tools import metrics
+from hagnn_tools.grown import Outputs, nodes_of
+from hagnn_tools.matrices import SumOfProducts, joined, undirected
+from hagnn_tools.models import LinkModel, Model, pick_device
+from hagnn_tools.settings import Config
+
+
+def find_relation(graph: HeteroGraph, name: str) -> Relation:
+    wanted = name.lower().removesuffix(".csv")
+    fits = [r for r in graph.edge_index_dict if wanted in (r[1].lower(), "__".join(r).lower())]
+    if len(fits) != 1:
+        known = ", ".join("__".join(r) for r in fits or graph.edge_index_dict)
+        raise InputError(f"{name!r} {'fits several relations' if fits else 'is not a relation'}; take one of {known}")
+    return fits[0]
+
+
+class NonLinks:
+    """Draws a tail for each head, such that the two are not joined in the graph: (2, P)."""
+
+    def __init__(self, graph: HeteroGraph, head: str, tail: str) -> None:
+        A, nodes = undirected(graph), ops.number_nodes(graph.num_nodes)
+        self.taken = joined(graph, head, tail)
+        self.two_steps = SumOfProducts([[A[nodes[head].numpy()], A[:, nodes[tail].numpy()]]])
+
+    def uniform(self, heads: np.ndarray, rng: np.random.Generator) -> Tensor:
+        tails = np.full(len(heads), -1)
+        for _ in range(30):  # a head that is linked to nearly everything may end with fewer
+            if len(left := np.flatnonzero(tails < 0)):
+                drawn = rng.integers(self.taken.shape[1], size=len(left))
+                tails[left] = np.where(self.taken[heads[left], drawn], -1, drawn)
+        return torch.from_numpy(np.stack([heads, tails])[:, tails >= 0])
+
+    def near(self, heads: np.ndarray, rng: np.random.Generator) -> Tensor:
+        """HGB's negatives: any tail two steps from the head. A head with none takes any non-link."""
+        wanted, counts = np.unique(heads, return_counts=True)
+        parts, done = [], 0
+        for block in self.two_steps.blocks(wanted):
+            rows, repeats = wanted[done : done + block.shape[0]], counts[done : done + block.shape[0]]
+            done += block.shape[0]
+            block = block.astype(bool) > self.taken[rows]
+            row = np.arange(len(rows)).repeat(repeats)
+            choices = np.diff(block.indptr)[row]
+            row, stuck = row[choices > 0], row[choices == 0]
+            tails = block.indices[block.indptr[row] + rng.integers(choices[choices > 0])]
+            parts += [torch.from_numpy(np.stack([rows[row], tails])), self.uniform(rows[stuck], rng)]
+        return torch.cat(parts, 1)
+
+
+class LinkPrediction:
+    """Predict one relation's links under HGB's protocol. Pairs are (2, P): heads and tails."""
+
+    score, grown = "roc_auc", None
+    BATCH = 2**18  # positives in a training step; a larger relation is sampled afresh each epoch
+
+    def __init__(self, graph: HeteroGraph, config: Config) -> None:
+        relation = find_relation(graph, config.link) if config.link else graph.link
+        if relation is None:
+            raise InputError(f"name the relation with --link: {', '.join(map('__'.join, graph.edge_index_dict))}")
+        self.head, _, self.tail = relation
+        self.tails = graph.num_nodes[self.tail]
+        split_rng, val_rng, test_rng, rng = np.random.default_rng(config.seed).spawn(4)
+        links = graph.edge_index_dict.get(relation, NO_EDGES)
+        test, self.pairs = (graph.held_out, graph.test_pairs) if relation == graph.link else (NO_EDGES, NO_EDGES)
+        if not test.numel():
+            test = self._share(links, 0.1, split_rng)
+        if self.pairs.numel():
+            test = torch.cat([test, self.pairs[:2, self.pairs[2] == 1]], 1)
+        before_test = self._without(graph, test)
+        val = self._share(before_test.edge_index_dict.get(relation, NO_EDGES), 0.1, split_rng)
+        held_out = torch.cat([val, test], 1)
+        self.graph = replace(self._without(before_test, val), link=relation, held_out=held_out, test_pairs=NO_EDGES)
+        self.train = self.graph.edge_index_dict.get(relation, NO_EDGES)
+        if not (self.train.numel() and val.numel()):
+            raise InputError(f"{'__'.join(relation)} has too few links to train, validate and test")
+        # Each part's negatives come from the graph as it was before that part was held out.
+        self.val = _labelled(val, NonLinks(before_test, self.head, self.tail).near(val[0].numpy(), val_rng))
+        if not self.pairs.numel():
+            whole = replace(graph, edge_index_dict=graph.edge_index_dict | {relation: torch.cat([links, test], 1)})
+            self.pairs = _labelled(test, NonLinks(whole, self.head, self.tail).near(test[0].numpy(), test_rng))
+        if self.val[2].all() or self.pairs[2].all():
+            raise InputError(f"every {self.head} is linked to every {self.tail}, so there is nothing to predict")
+
+        # What a training step needs goes to the device now.
+        non_links, device = NonLinks(self.graph, self.head, self.tail), pick_device(config.device)
+        self.near_share, self.generator = config.near_negatives, torch.Generator(device).manual_seed(config.seed)
+        heads = rng.choice(self.train[0].numpy(), min(32 * self.train.shape[1], 2**22) if self.near_share else 0)
+        self.near = non_links.near(heads, rng).to(device)
+        self.taken = self._keys(torch.from_numpy(np.stack(non_links.taken.nonzero())).long()).unique().to(device)
+        self.links, self.nodes = self.train.to(device), nodes_of(graph, [self.head, self.tail]).to(device)
+        self.val_pairs = self.val.to(device)
+
+    def _keys(self, pairs: Tensor) -> Tensor:
+        """One number for each pair; within one type, the same for both directions."""
+        heads, tails = pairs.aminmax(dim=0) if self.head == self.tail and pairs.numel() else pairs
+        return heads * self.tails + tails
+
+    def _share(self, links: Tensor, share: float, rng: np.random.Generator) -> Tensor:
+        """A random share of the links. The two directions of a pair stay together, and self loops stay out."""
+        links = torch.from_numpy(np.stack(np.divmod((links[0] * self.tails + links[1]).unique().numpy(), self.tails)))
+        keys = self._keys(links[:, links[0] != links[1]] if self.head == self.tail else links).unique().numpy()
+        chosen = torch.from_numpy(rng.permutation(keys)[: math.ceil(share * len(keys))])
+        return links[:, torch.isin(self._keys(links), chosen)]
+
+    def _without(self, graph: HeteroGraph, pairs: Tensor) -> HeteroGraph:
+        """The graph with no edge between these pairs, in any relation or direction."""
+        edge_index_dict = dict(graph.edge_index_dict)
+        for relation, edges in graph.edge_index_dict.items():
+            if relation[::2] in ((self.head, self.tail), (self.tail, self.head)):
+                keys = self._keys(edges if relation[0] == self.head else edges.flip(0))
+                edge_index_dict[relation] = edges[:, ~torch.isin(keys, self._keys(pairs))]
+        return replace(graph, edge_index_dict=edge_index_dict)
+
+    def _logits(self, model: Model, pairs: Tensor) -> Tensor:
+        assert isinstance(model, LinkModel)
+        z = model.embed(self.nodes)
+        return model.decoder(z[: self.graph.num_nodes[self.head]], z[-self.tails :], pairs[:2])
+
+    def _draw(self, below: int, count: int) -> Tensor:
+        return torch.randint(below, (count,), generator=self.generator, device=self.links.device)
+
+    def training_pairs(self) -> Tensor:
+        """Training links and about as many fresh non-links: (3, P)."""
+        count = self.links.shape[1]
+        links = self.links[:, self._draw(count, self.BATCH)] if count > self.BATCH else self.links
+        near = round(self.near_share * links.shape[1]) * bool(self.near.numel())
+        heads = links[0, self._draw(links.shape[1], links.shape[1] - near)] if near else links[0]
+        uniform = torch.stack([heads, self._draw(self.tails, len(heads))])
+        keys = self._keys(uniform)
+        free = self.taken[torch.searchsorted(self.taken, keys).clamp(max=len(self.taken) - 1)] != keys
+        near_pairs = self.near[:, self._draw(self.near.shape[1] or 1, near)]
+        return _labelled(links, torch.cat([near_pairs, uniform[:, free]], 1))
+
+    def loss(self, model: Model) -> Tensor:
+        pairs = self.training_pairs()
+        return hagnn.link_loss(self._logits(model, pairs), pairs[2])
+
+    def validate(self, model: Model) -> tuple[float, metrics.Scores]:
+        logits = self._logits(model, self.val_pairs)
+        return float(hagnn.link_loss(logits, self.val_pairs[2])), _scores(self.val, logits)
+
+    def test(self, model: Model, outputs: Outputs) -> metrics.Scores:
+        return _scores(self.pairs, self._logits(model, self.pairs.to(self.links.device)))
+
+
+def _scores(pairs: Tensor, logits: Tensor) -> metrics.Scores:
+    (heads, _, y), score = pairs.numpy(), logits.nan_to_num(0).cpu().numpy()
+    return {"roc_auc": metrics.roc_auc(y, score), "mrr": metrics.mrr(heads, y, score)}
+
+
+def _labelled(positives: Tensor, negatives: Tensor) -> Tensor:
+    y = torch.arange(positives.shape[1] + negatives.shape[1], device=positives.device) < positives.shape[1]
+    return torch.cat([torch.cat([positives, negatives], 1), y[None]])

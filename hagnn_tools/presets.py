@@ -1,0 +1,78 @@
+"""The settings that suit each model, task and named dataset."""
+
+from dataclasses import fields, replace
+from difflib import get_close_matches
+from typing import Any
+
+from data import HeteroGraph, InputError
+from hagnn_tools.catalog import DATASETS
+from hagnn_tools.settings import MSGCN, Config
+
+HELP = "The presets change some of these defaults; results.json has the values that a run took."
+
+# A run takes every row that fits its model, preset, and task or dataset, top down; flags come last.
+# The tuned rows were chosen on validation scores.
+PRESETS: dict[str, dict[str, Any]] = {
+    # Meta-paths from Table XII. ACM has no row there: PAP is strong and PPP (two citations) weaker, as §V-G advises.
+    "hagnn * imdb": dict(metapaths="AMDMA,AMA,KMAMK,KMK"),
+    "hagnn * dblp": dict(metapaths="APTPA,APA,PAP,PTP"),
+    "hagnn * acm": dict(metapaths="PAP,PPP"),
+    "hagnn * freebase": dict(metapaths="MBOM,MBOBUM"),
+    "hagnn * lastfm": dict(metapaths="UAU,AUA,TAT"),
+    "hagnn * pubmed": dict(metapaths="GSDG,GCG,CGDC,CSDC"),
+
+    "* * benchmark": dict(scale="none"),  # their features are word counts and vectors, on one scale already
+    "hagnn tuned *": dict(inter_layers=4, delta="linear", attention_dropout=0.3),
+    "hagnn tuned link": dict(inter_layers=2, dropout=0.2, attention_dropout=0.0, weight_decay=0.0, stop_on="score"),
+    "hagnn tuned toy": dict(epochs=60),
+    "hagnn tuned imdb": dict(inter_layers=6, dropout=0.6, attention_dropout=0.2,
+                             lr=7e-3, weight_decay=1e-4, average=0.95, patience=10),
+    "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", features="ids", inter_layers=3, attention_dropout=0.0,
+                             label_smoothing=0.3, weight_decay=1e-3, epochs=80),
+    "hagnn tuned acm": dict(inter_layers=3, attention_dropout=0.5, row_sum=1.0, weight_decay=1e-4, patience=15),
+    "hagnn tuned lastfm": dict(near_negatives=0.5, epochs=130),
+    "hagnn tuned pubmed": dict(hidden=32, heads=4, intra_layers=1, type_bias=0.5, dropout=0.0, lr=0.03,
+                               weight_decay=1e-3),
+
+    # The authors' output layer counts as one more inter-type layer.
+    "hagnn paper *": dict(head_dim=64, inter_layers=3, delta="softmax", attention_dropout=0.5,
+                          lr=5e-4, weight_decay=1e-4, average=0.0, positive_weight=1.0, epochs=300, patience=30),
+    "hagnn paper link": dict(features="ids", slope=0.01, inter_layers=2),
+    "hagnn paper dblp": dict(features="target"),
+    "hagnn paper imdb": dict(inter_layers=6, slope=0.1, lr=1e-3, weight_decay=2e-4),
+    "hagnn paper lastfm": dict(heads=2, inter_layers=3),
+
+    "msgcn tuned *": dict(hidden=64, degree_shares=True, lr=0.02, epochs=500, patience=100, stop_on="score"),
+    "msgcn tuned benchmark": dict(row_sum=8.0),
+    "msgcn tuned link": dict(dropout=0.2, weight_decay=0.0, epochs=200, patience=30),
+    "msgcn tuned acm-1500": dict(hidden=32, row_sum=1.0, lr=0.03, epochs=1000, patience=200),
+    "msgcn tuned dblp-1500": dict(hidden=32, row_sum=8.0, dropout=0.8, weight_decay=1e-3, average=0.98,
+                                  epochs=1000, patience=200),
+    "msgcn paper *": dict(row_sum=1.0, lr=5e-3, average=0.0, epochs=1000, patience=1000),
+}  # fmt: skip
+
+
+def configure(graph: HeteroGraph, **given: Any) -> Config:
+    """The full settings of a run on this graph, from those that the user gave."""
+    names = [setting.name for setting in fields(Config)]
+    for name in given.keys() - names:
+        hint = "".join(f"; did you mean {near}?" for near in get_close_matches(name, names, 1))
+        raise InputError(f"{name!r} is no setting of a run{hint}")
+    base = Config(**given)
+    if not given.keys() >= set(names[: names.index("plain")]):  # results.json's config has both models' settings
+        base.check_model()
+    task, dataset = base.task, base.dataset.lower()
+    if task == "auto":
+        task = "link" if base.link or (graph.link and not graph.target) else "classify"
+    if base.link and task != "link":
+        raise InputError(f"--link does not go with --task {task}")
+    if task == "inductive" and base.model != "msgcn":
+        raise InputError("--task inductive needs --model msgcn: HAGNN's paper has no method for new nodes")
+    preset: dict[str, Any] = {name: value for name, value in vars(MSGCN).items() if name in names}
+    preset = preset if base.model == "msgcn" else {}
+    for key, row in PRESETS.items():
+        model, name, scope = key.split()
+        scopes = ("*", task, *((dataset, "benchmark") if dataset in DATASETS else ["toy"] * (dataset == "toy")))
+        if model in ("*", base.model) and name in ("*", base.preset) and scope in scopes:
+            preset |= row
+    return replace(Config(**preset | given), task=task)
