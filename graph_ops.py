@@ -16,6 +16,7 @@ Relation = tuple[str, str, str]  # source type, name, target type
 Edges = Mapping[Relation, Tensor]  # (2, E) for each relation, numbered within each type
 Features = Mapping[str, Any]  # (N_t, width) for some types: torch, numpy or scipy, dense or sparse
 Nodes = Tensor | None  # node numbers, a mask over all nodes, or None for all
+TAKEN = set(dir(nn.ModuleDict()))  # names that no submodule can have
 
 
 class Graph(nn.Module):
@@ -85,12 +86,17 @@ def as_tensor(x: Any, like: Tensor | None = None) -> Tensor:
 class Constant(nn.Module):
     """A matrix that is not learned. It follows the model to its device, but stays out of the state_dict."""
 
+    matrix: Tensor
+
     def __init__(self, matrix: Any) -> None:
         super().__init__()
-        self.matrix = nn.Buffer(as_tensor(matrix), persistent=False)
+        self.register_buffer("matrix", as_tensor(matrix), persistent=False)  # nn.Buffer would cut a gradient off
 
     def __matmul__(self, x: Tensor) -> Tensor:
-        return torch.sparse.mm(self.matrix, x) if self.matrix.is_sparse else self.matrix @ x
+        if not self.matrix.is_sparse:
+            return self.matrix @ x
+        with torch.autocast(x.device.type, enabled=False):  # sparse products have no mixed precision
+            return torch.sparse.mm(self.matrix, x.to(self.matrix.dtype))
 
 
 # ---------------------------------------------------------------- Typed graphs
@@ -136,7 +142,7 @@ class ByType(nn.ModuleDict):
     """A ModuleDict that takes any type's name as a key, even "items" or "a.b"."""
 
     def key(self, t: str) -> str:
-        return t if t.isidentifier() and not hasattr(ByType, t) and t != "training" else repr(t).replace(".", "·")
+        return t if t.isidentifier() and t not in TAKEN else repr(t).replace(".", "·")
 
     def __setitem__(self, t: str, module: nn.Module) -> None:
         super().__setitem__(self.key(t), module)

@@ -33,6 +33,8 @@ class Settings:
     inter_layers: int = 2
     beta: float = 0.3  # β, the share of structure in Eq. 8
     delta: str = "softmax"  # δ̃: Eq. 6's "softmax", or "linear" for δ/Σδ
+    message_size: float = 0.0  # beyond the paper: above 0, the root mean square of Eq. 9's sum
+    unit_logits: bool = False  # authors' code: Eq. 13's logits are scaled to length 1
     type_bias: float = 0.0  # beyond the paper: above 0, the starting size of a bias in Eq. 3
     slope: float = 0.05  # of the LeakyReLU
     dropout: float = 0.5  # on each layer's input
@@ -166,7 +168,7 @@ class IntraLayer(nn.Module):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.dropout, self.beta = nn.Dropout(settings.dropout), settings.beta
+        self.dropout, self.beta, self.size = nn.Dropout(settings.dropout), settings.beta, settings.message_size
         self.W = linear(settings.hidden, settings.hidden)
         self.attention = Attention(1, settings.hidden, settings.slope)
 
@@ -182,6 +184,8 @@ class IntraLayer(nn.Module):
 
     def forward(self, h: Tensor, graph: FusedGraph) -> Tensor:
         message = self.aggregate(self.W(self.dropout(h)), graph)  # (N_t, d)
+        if self.size:  # beyond the paper: a mean of thousands of neighbours would vanish beside h
+            message = self.size * F.rms_norm(message, message.shape[1:], eps=1e-12)
         # Eq. 9: h_v = σ(message). Authors' code: a residual, which is all a lone node gets.
         return h + F.elu(message)
 
@@ -288,7 +292,8 @@ class HAGNN(nn.Module):
 
     def classify(self, z: Tensor) -> Tensor:
         # Eq. 13: z_v^nc = W_nc·z_v
-        return self.W_nc(z)  # (nodes, C)
+        logits = self.W_nc(z)  # (nodes, C)
+        return F.normalize(logits) if self.settings.unit_logits else logits
 
     def forward(self, nodes: ops.Nodes = None, x_dict: ops.Features | None = None) -> Tensor:
         return self.classify(self.embed(nodes, x_dict))

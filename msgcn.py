@@ -10,8 +10,10 @@ This file needs only graph_ops.py, and an edit to either changes what train.py t
 say "authors' code" mark where the paper cannot be built as printed; docs/paper-to-code.md lists them all.
 """
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +28,8 @@ Groups = Sequence[Sequence[ops.Relation]]  # the relations of each subgraph
 @dataclass(frozen=True)
 class Settings:
     hidden: int = 16
-    dropout: float = 0.5
+    dropout: float = 0.5  # on the hidden layer
+    drop_input: bool = False  # beyond the paper: the same dropout on X·W⁽⁰⁾
     fusion: str = "degree"  # "degree" (Eq. 7), "edges" (Eq. 5-6) or "mean" (MSGCN-mean)
     degree_shares: bool = False  # beyond the paper: Eq. 7's degrees count self loops, and sum to 1
 
@@ -64,7 +67,7 @@ def contents(x_dict: ops.Features, num_nodes: Mapping[str, int], width: int) -> 
     """Each type's `Content`. A type without any gets random numbers, seeded by its name."""
     modules = ops.ByType()
     for t, n in num_nodes.items():
-        modules[t] = Content(x_dict[t] if t in x_dict else random_content(n, list(t.encode())), width)
+        modules[t] = Content(x_dict[t] if t in x_dict else random_content(n, zlib.crc32(t.encode())), width)
     return modules
 
 
@@ -145,7 +148,7 @@ class MSGCN(nn.Module):
         self.use_subgraphs(subgraphs)
 
     def use_subgraphs(self, subgraphs: Sequence[Tensor]) -> None:
-        self.A_hat = nn.ModuleList(ops.Constant(normalize(A)) for A in subgraphs)
+        self.A_hat: Any = nn.ModuleList(ops.Constant(normalize(A)) for A in subgraphs)
 
     def activate(self, x: Tensor) -> Tensor:
         return self.dropout(F.relu(x + self.bias))
@@ -166,7 +169,7 @@ class MSGCN(nn.Module):
         x_dict = x_dict or {}
         ops.check_inputs(x_dict, {}, self.num_nodes)
         XW = torch.cat([self.content[t](x_dict.get(t)) for t in self.nodes])  # (N, hidden)
-        return self.convolve(self.dropout(XW), nodes)
+        return self.convolve(self.dropout(XW) if self.settings.drop_input else XW, nodes)
 
     def classify(self, z: Tensor) -> Tensor:
         """Logits, whose softmax is H. Authors' code: Eq. 4's own softmax is left out."""

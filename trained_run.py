@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import Tensor
 import graph_ops as ops
 from data import NO_NODES, HeteroGraph, InputError
 from hagnn_tools import grown, predictions, run_files
+from hagnn_tools.grown import Outputs
 from hagnn_tools.models import Blueprint, Encoder, LinkModel, checked
 from hagnn_tools.report import summarize
 from hagnn_tools.settings import AFTER_TRAINING, Config
@@ -59,7 +61,7 @@ class Run:
         grew = graph.num_nodes != self.graph.num_nodes
         return grew and self.config.model == "msgcn" and self.config.new_nodes != "forward"
 
-    def outputs(self, graph: HeteroGraph | None = None) -> grown.Outputs:
+    def outputs(self, graph: HeteroGraph | None = None) -> Outputs:
         """For each of the task's types, every node's embedding and class probabilities."""
         graph, old, start = graph or self.grown or self.graph, self.graph, time.perf_counter()
         sizes = {t: graph.num_nodes[t] for t in self.blueprint.types}
@@ -92,7 +94,7 @@ class Run:
             file.write(predictions.as_csv(predictions.rows(self.blueprint, self.weights, graph, outputs())).encode())
 
         def model(file: IO[bytes]) -> None:
-            text = {"config": asdict(self.config), "report": self.report}
+            text: dict[str, Any] = {"config": asdict(self.config), "report": self.report}
             text.update(metapaths=self.blueprint.metapaths, groups=self.blueprint.groups)
             parts = {"graph": self.graph, "grown": self.grown, "known": self.known, "important": self.important}
             run_files.write_model(file, text, weights={name: w.cpu() for name, w in self.weights.items()}, **parts)
@@ -125,4 +127,6 @@ class Run:
         run = Run(blueprint, saved["weights"], saved["report"], saved["grown"], saved["known"], saved["important"])
         run.known = None if config.plain else run.known  # the model files may have been edited since
         run.results = summarize(config, [run.report])
+        with suppress(OSError, ValueError):  # the other seeds' scores are only there
+            run.results = json.loads(Path(folder, "results.json").read_bytes())
         return run

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from harness import COLORS, picture
 
-from command_shell import run_command
 from data import InputError
-from run_config import Parser
-from train import SCORE_NAMES
+from hagnn_tools.metrics import NAMES
+from hagnn_tools.settings import Parser
+from hagnn_tools.shell import run_command
 
 
 def command() -> None:
@@ -36,7 +36,7 @@ def command() -> None:
                 epochs, scores, "o-", color=color, markevery=[run["best_epoch"] - 1], label=f"seed {run['seed']}"
             )
         left.set(title=f"{config['model'].upper()} on {Path(config['dataset']).name}", xlabel="epoch", ylabel="loss")
-        right.set(title="A dot marks the epoch kept", xlabel="epoch", ylabel=f"validation {SCORE_NAMES[score]} (%)")
+        right.set(title="A dot marks the epoch kept", xlabel="epoch", ylabel=f"validation {NAMES[score]} (%)")
         left.legend(frameon=False)
         right.legend(frameon=False)
 

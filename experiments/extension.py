@@ -16,29 +16,31 @@ import torch
 from harness import Lab, Report, cell, main, table
 from torch import Tensor, nn
 
-import graph_ops as ops
 import hagnn
-import metrics
 import train
 from data import HeteroGraph
-from graph_tasks import Classification
-from run_config import Config
-from trained_run import Run, model_inputs
+from hagnn_tools import fast, metapaths, metrics, planning
+from hagnn_tools.features import model_inputs
+from hagnn_tools.matrices import PathCounter, SumOfProducts
+from hagnn_tools.models import Blueprint
+from hagnn_tools.settings import Config
+from hagnn_tools.tasks import Classification
 
 STEPS, WIDTH = 4, 64
 
 
-def means_along_paths(graph: HeteroGraph) -> dict[hagnn.Metapath, ops.SumOfProducts]:
+def means_along_paths(graph: HeteroGraph) -> dict[hagnn.Metapath, SumOfProducts]:
     """For every path of up to STEPS steps from the target type, the matrix that averages over its ends."""
-    adjacency = hagnn.type_adjacency(graph.edge_index_dict, graph.num_nodes)
+    counter = PathCounter(graph.edge_index_dict, graph.num_nodes)
+    adjacency = {step: counter.matrix(step) for step in metapaths.schema(graph)}
     mean = {pair: sp.diags_array(1 / A.sum(1).clip(min=1), format="csr") @ A for pair, A in adjacency.items()}
     paths: list[hagnn.Metapath] = [(graph.target,)]
     for path in paths:
         paths += [(*path, b) for a, b in adjacency if a == path[-1] and len(path) <= STEPS]
-    return {path: ops.SumOfProducts([[mean[step] for step in pairwise(path)]]) for path in paths[1:]}
+    return {path: SumOfProducts([[mean[step] for step in pairwise(path)]]) for path in paths[1:]}
 
 
-def label_inputs(graph: HeteroGraph, means: dict[hagnn.Metapath, ops.SumOfProducts]) -> Tensor:
+def label_inputs(graph: HeteroGraph, means: dict[hagnn.Metapath, SumOfProducts]) -> Tensor:
     """For each closed path, the mean training label at its ends, without the node's own: (N, paths·C)."""
     known = graph.split["train"]
     y = graph.label_rows(known)
@@ -52,11 +54,11 @@ def label_inputs(graph: HeteroGraph, means: dict[hagnn.Metapath, ops.SumOfProduc
 
 
 class Extended(nn.Module):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Blueprint) -> None:
         super().__init__()
         graph, means = run.graph, means_along_paths(run.graph)
         x_dict = model_inputs(graph, graph, run.config)
-        self.hagnn, self.nodes, self.first = run.model, run.model.nodes, int(run.model.nodes[graph.target][0])
+        self.hagnn, self.nodes, self.first = (model := run.build()), model.nodes, int(model.nodes[graph.target][0])
         self.labels = label_inputs(graph, means)
         self.types = list(graph.num_nodes)
         self.project = nn.ModuleList(
@@ -81,9 +83,9 @@ class Extended(nn.Module):
 
 
 def train_extended(graph: HeteroGraph, config: Config, lab: Lab) -> Report:
-    task = Classification(graph, config, config.seed)
+    task = Classification(graph, config)
     torch.manual_seed(config.seed)
-    model: Any = Extended(Run(config, task.graph, train.choose_metapaths(task.graph, config, lab.progress)[0]))
+    model: Any = fast.speed_up(Extended(planning.plan(task.graph, config, lab.progress.say)))
     report, test = train.fit(model, task, config, lab.progress), task.graph.split["test"]
     logits = model(model.nodes[graph.target][test]).detach()
     return report | {"test": metrics.classification_scores(graph.y[test].numpy(), logits.numpy())}

@@ -12,10 +12,10 @@ import torch
 from benchmark import measure
 from harness import COLORS, Lab, cell, main, percent, picture, table, tsne
 
-import catalog
-import hagnn
-import metapath_search
-import train
+from hagnn_tools import catalog, metapaths
+from hagnn_tools.explain import edges_into
+from hagnn_tools.matrices import PathCounter
+from hagnn_tools.metrics import NAMES
 
 F1, LINKS = ("macro_f1", "micro_f1"), ("roc_auc", "mrr")
 
@@ -32,9 +32,10 @@ def paper(dataset: str, *names: str) -> str:
 def _sizes(lab: Lab, dataset: str, text: str) -> list[int]:
     """The edges of each meta-path's graph, and then of their fused graph."""
     graph, config = lab.setup(dataset, metapaths=text)
-    paths, adjacency = train.choose_metapaths(graph, config, lab.progress)
+    paths = metapaths.parse(config.metapaths, graph, catalog.DATASETS[dataset].letters * (not lab.quick))
     paths = [path for path in paths if path[0] == paths[0][0]]
-    return [hagnn.fuse(hagnn.path_counts(adjacency, some)).nnz for some in [*([path] for path in paths), paths]]
+    counter = PathCounter(graph.edge_index_dict, graph.num_nodes)
+    return [counter(some).result().nnz for some in [*([path] for path in paths), paths]]
 
 
 def table1(lab: Lab) -> None:
@@ -110,8 +111,8 @@ def table8(lab: Lab) -> None:
 
 
 def plain_links(lab: Lab) -> None:
-    """Table VIII again, trained as HGB trains: uniform negatives, and no link hidden from a step."""
-    plain: dict[str, Any] = {"near_negatives": 0.0, "hide_links": 0.0}
+    """Table VIII again, trained as HGB trains: uniform negatives."""
+    plain: dict[str, Any] = {"near_negatives": 0.0}
     rows = ([d, cell(lab.reports(d, **plain), *LINKS), paper(d, *LINKS)] for d in lab.datasets("lastfm", "pubmed"))
     table(["Dataset", "ROC-AUC / MRR", "Paper"], rows)
 
@@ -174,9 +175,7 @@ def auto(lab: Lab) -> None:
     for dataset in lab.datasets("imdb", "dblp", "acm"):
         graph, _ = lab.setup(dataset)
         listed, chosen = lab.reports(dataset), lab.reports(dataset, metapaths="auto")
-        paths = metapath_search.parse(
-            chosen[0]["metapaths"], graph.num_nodes, hagnn.type_adjacency(graph.edge_index_dict, graph.num_nodes)
-        )
+        paths = metapaths.parse(chosen[0]["metapaths"], graph)
         initials = ",".join("".join(t[0].upper() for t in path) for path in paths)
         rows.append([dataset, cell(listed, "micro_f1"), cell(chosen, "micro_f1"), initials])
     table(["Dataset", "Preset's list", "auto", "Seed 0's choice"], rows)
@@ -221,7 +220,7 @@ def fig8(lab: Lab) -> None:
         for axes, d in zip(panels, names, strict=True):
             for key, color, marker in zip(keys(d), COLORS, "os", strict=False):
                 mean, spread = zip(*(percent(r, key) for r in reports[d]), strict=True)
-                axes.errorbar(betas, mean, spread, color=color, marker=marker, capsize=4, label=train.SCORE_NAMES[key])
+                axes.errorbar(betas, mean, spread, color=color, marker=marker, capsize=4, label=NAMES[key])
             axes.set(title=f"{d}, {lab.seeds} seeds", xlabel="β", ylabel="test score (%)", xticks=betas)
             axes.margins(y=0.5)
             axes.legend(frameon=False)
@@ -229,40 +228,40 @@ def fig8(lab: Lab) -> None:
 
 @torch.no_grad()
 def _layer_statistics(run: Any) -> Iterator[list[str]]:
-    model, rng = run.model.eval(), np.random.default_rng(0)
-    for t, project, layers in zip(run.graph.num_nodes, model.projections, model.intra, strict=True):
-        h = project()
-        for depth, layer in enumerate(layers, 1):
-            new = layer(h)
-            degree = np.diff(layer.fused.graph.pattern.indptr)
-            rows = [layer.weights(v) for v in rng.choice(np.flatnonzero(degree > 1), 300)]
+    model, rng = getattr(run.model, "encoder", run.model).eval(), np.random.default_rng(0)
+    phases = {t: (layers, len(model.nodes[t])) for t, layers in model.intra.items()}
+    for name, (layers, n) in (phases | {"inter-type": (model.inter, sum(model.num_nodes.values()))}).items():
+        for depth in sorted({0, len(layers) - 1}):
+            calls: list[Any] = []
+            with layers[depth].register_forward_hook(
+                lambda _, inputs, out, calls=calls: calls.append((inputs[0], out))
+            ):
+                w = edges_into(model, layers[depth], rng.permutation(n)[:300].tolist())
+            (h, out), rows = calls[0], [w["v"] == v for v in w["v"].unique()]
+            rows = [row for row in rows if row.sum() > 1]
             # exp(entropy) / degree is 1 for equal weights, and 1 / degree when one neighbour has all.
-            flat = [torch.special.entr(w["alpha"]).sum().exp() / len(w["alpha"]) for w in rows]
-            saturated = [w["delta"].double().softmax(0).max() > 0.9 for w in rows]
-            added = new - h
-            shared = added.mean(0).square().sum() / added.square().sum(1).mean()
-            figures = (
-                f"{np.mean(saturated):.0%}",
-                f"{np.mean(flat):.2f}",
-                f"{added.norm() / h.norm():.2f}",
-                f"{shared:.0%}",
+            flat = {
+                k: np.mean([torch.special.entr(w[k][r]).sum(0).exp().mean() / r.sum() for r in rows])
+                for k in w
+                if k in ("alpha", "eta")
+            }
+            saturated = (
+                f"{np.mean([w['delta'][r].double().softmax(0).max() > 0.9 for r in rows]):.0%}" if "eta" in w else ""
             )
-            yield [t, str(depth), f"{degree.mean():,.0f}", *figures]
-            h = new
+            added = f"{(out - h).norm() / h.norm():.2f}" if "eta" in w or depth else ""
+            yield [
+                name,
+                str(depth + 1),
+                saturated,
+                f"{flat['alpha']:.2f}",
+                f"{flat['eta']:.2f}" if "eta" in w else "",
+                added,
+            ]
 
 
 def weights(lab: Lab) -> None:
-    """Beyond the paper: what the trained intra-type layers do, on 300 nodes of each type."""
-    header = [
-        "Dataset",
-        "Type",
-        "Layer",
-        "Neighbours",
-        "Eq. 6 saturates",
-        "Flatness of α",
-        "‖added‖ / ‖h‖",
-        "Added to all alike",
-    ]
+    """Beyond the paper: what the first and last trained layer of each phase do, on 300 nodes."""
+    header = ["Dataset", "Phase", "Layer", "Eq. 6 saturates", "Flatness of α", "Flatness of η", "‖added‖ / ‖h‖"]
     table(header, ([d, *row] for d in lab.datasets("imdb", "dblp", "lastfm") for row in _layer_statistics(lab.run(d))))
 
 

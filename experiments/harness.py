@@ -17,11 +17,11 @@ import numpy as np
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-import catalog  # noqa: E402
 import train  # noqa: E402
-from command_shell import Progress, run_command  # noqa: E402
-from data import HeteroGraph, InputError, atomic  # noqa: E402
-from run_config import Config, Parser  # noqa: E402
+from data import HeteroGraph, InputError  # noqa: E402
+from hagnn_tools import catalog, presets  # noqa: E402
+from hagnn_tools.settings import Config, Parser  # noqa: E402
+from hagnn_tools.shell import Progress, run_command  # noqa: E402
 from trained_run import Run  # noqa: E402
 
 # Okabe and Ito's colours, with a marker each, so that no picture relies on colour alone.
@@ -51,7 +51,7 @@ class Lab:
             dataset, settings = "toy", settings | link | paths | {"epochs": 2}
         if dataset not in self.graphs:
             self.graphs[dataset] = catalog.load(dataset, say=self.progress.say)
-        return self.graphs[dataset], catalog.configure(self.graphs[dataset], dataset=dataset, **settings)
+        return self.graphs[dataset], presets.configure(self.graphs[dataset], dataset=dataset, **settings)
 
     def place(self, key: Any) -> Path:
         return self.out / "runs" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
@@ -61,8 +61,8 @@ class Lab:
         if not (path := self.place(key).with_suffix(".json")).exists():
             if (report := work()).get("interrupted"):
                 raise KeyboardInterrupt
-            with atomic(path) as file:
-                file.write(json.dumps(report).encode())
+            path.with_suffix(".part").write_text(json.dumps(report))
+            path.with_suffix(".part").replace(path)
         return json.loads(path.read_text())
 
     def reports(self, dataset: str, **settings: Any) -> list[Report]:
@@ -99,8 +99,8 @@ def picture(path: Path, panels: int) -> Iterator[Any]:
     with matplotlib.rc_context({"font.size": 14, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(max(7.0, 5.2 * panels), 4.8), layout="constrained")
         yield figure.subplots(1, panels, squeeze=False)[0]
-        with atomic(path) as file:
-            figure.savefig(file, dpi=90)
+        figure.savefig(path.with_suffix(".part"), format="png", dpi=90)
+        path.with_suffix(".part").replace(path)
     print(f"wrote {path}")
 
 

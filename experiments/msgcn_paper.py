@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from harness import COLORS, MARKERS, Lab, Report, cell, main, percent, picture, table, tsne
 
-import catalog
+from hagnn_tools import catalog
 
 SETS = ("acm-1500", "dblp-1500", "aminer-1500")
 
@@ -68,7 +68,7 @@ def _new_nodes(lab: Lab, dataset: str, changes: list[dict[str, Any]]) -> list[li
         assert run.grown
         config, test = run.config, run.grown.split["test"]
         for change, scores in zip(changes, reports, strict=True):
-            run.config = replace(config, **change)
+            run.blueprint.config = replace(config, **change)
             right = run.outputs()[run.graph.target][1][test].argmax(1) == run.grown.y[test]
             scores.append({"test": {"accuracy": float(right.to(torch.float64).mean())}})
     return reports

@@ -17,7 +17,7 @@ METAPATHS = [tuple("aba"), tuple("abcba"), tuple("aaba"), tuple("bcb")]
 def tiny_graph() -> HeteroGraph:
     """A hub, repeated edges, self loops, lone nodes, and a chain of d's that leads beyond any layer's reach."""
     rng, n = np.random.default_rng(0), {"a": 12, "b": 60, "c": 4, "d": 10}
-    ends = {r: [rng.integers(n[t] - 1, size=24) for t in r[::2]] for r in map(tuple, ("arb", "bsa", "btc", "aua"))}
+    ends: Any = {r: [rng.integers(n[t] - 1, size=24) for t in r[::2]] for r in map(tuple, ("arb", "bsa", "btc", "aua"))}
     ends["a", "v", "b"], ends["d", "w", "d"] = [[1] * 52, range(52)], [range(9), range(1, 10)]
     x_dict = {"a": rng.normal(size=(12, 3)), "b": rng.random((60, 8)) < 0.2}
     edges: Any = {relation: np.array(index) for relation, index in ends.items()}

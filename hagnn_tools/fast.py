@@ -75,7 +75,7 @@ def _attend(attention: hagnn.Attention, z: Tensor, graph: Blocks, dropout: float
 
 class IntraLayer(hagnn.IntraLayer):
     def weights(self, z: Tensor, graph: Any) -> dict[str, Tensor]:
-        return super().weights(z, graph.plain().to(z.device) if isinstance(graph, Blocks) else graph)
+        return super().weights(z, graph if isinstance(graph, hagnn.FusedGraph) else graph.plain().to(z.device))
 
     def aggregate(self, z: Tensor, graph: Any) -> Tensor:
         # Eq. 8 is linear: Σ_u η_vu·z_u = (1 − β)·Σ_u α_vu·z_u + β·Σ_u δ̃_vu·z_u
@@ -85,7 +85,7 @@ class IntraLayer(hagnn.IntraLayer):
 
 class InterLayer(hagnn.InterLayer):
     def weights(self, z: Tensor, graph: Any) -> dict[str, Tensor]:
-        return super().weights(z, graph.plain().to(z.device) if isinstance(graph, Blocks) else graph)
+        return super().weights(z, graph if isinstance(graph, ops.Graph) else graph.plain().to(z.device))
 
     def aggregate(self, z: Tensor, graph: Any) -> Tensor:
         return _attend(self.attention, z, graph, self.attention_dropout.p if self.training else 0.0)

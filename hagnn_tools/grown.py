@@ -106,8 +106,8 @@ def known_part(graph: HeteroGraph, old: HeteroGraph) -> HeteroGraph:
     same = True
     for (s, name, t), edges in graph.edge_index_dict.items():
         edges = edges[:, (edges[0] < old.num_nodes[s]) & (edges[1] < old.num_nodes[t])]
-        keys = (np.sort((e[0] << 32 | e[1]).numpy()) for e in (edges, old.edge_index_dict[s, name, t]))
-        same = same and np.array_equal(*keys)
+        now, then = (np.sort((e[0] << 32 | e[1]).numpy()) for e in (edges, old.edge_index_dict[s, name, t]))
+        same = same and np.array_equal(now, then)
     for t, x in old.x_dict.items():
         now, then = (y if sp.issparse(y) else y.nan_to_num(1e30).numpy() for y in (graph.x_dict[t][: x.shape[0]], x))
         same = same and not (now != then).sum()

@@ -65,7 +65,7 @@ def pick_device(name: str) -> torch.device:
 
 def criterion(config: Config) -> Callable[[Tensor, Tensor], Tensor]:
     """The model's own loss for classification."""
-    aids = {"positive_weight": config.positive_weight, "smoothing": config.label_smoothing}
+    aids: Any = {"positive_weight": config.positive_weight, "smoothing": config.label_smoothing}
     return partial(hagnn.classification_loss, **aids) if config.model == "hagnn" else msgcn.loss
 
 
@@ -100,6 +100,9 @@ class Blueprint:
     def with_weights(self, weights: Mapping[str, Tensor], graph: HeteroGraph | None = None) -> Encoder | LinkModel:
         with torch.random.fork_rng([]):
             model = self.build(graph)
+        shapes = [{(name, w.shape) for name, w in x.items()} for x in (weights, model.state_dict())]
+        for name, _ in sorted(shapes[0] ^ shapes[1]):
+            raise InputError(f"the run's {name} does not fit {self.config.model}.py; has that file been edited?")
         model.load_state_dict(weights)
         return model.eval()
 

@@ -42,7 +42,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "hagnn paper imdb": dict(inter_layers=6, slope=0.1, lr=1e-3, weight_decay=2e-4),
     "hagnn paper lastfm": dict(heads=2, inter_layers=3),
 
-    "msgcn tuned *": dict(hidden=64, degree_shares=True, lr=0.02, epochs=500, patience=100, stop_on="score"),
+    "msgcn tuned *": dict(hidden=64, degree_shares=True, drop_input=True, lr=0.02,
+                          epochs=500, patience=100, stop_on="score"),
     "msgcn tuned benchmark": dict(row_sum=8.0),
     "msgcn tuned link": dict(dropout=0.2, weight_decay=0.0, epochs=200, patience=30),
     "msgcn tuned acm-1500": dict(hidden=32, row_sum=1.0, lr=0.03, epochs=1000, patience=200),

@@ -54,6 +54,8 @@ class Config:
     inter_layers: int = option(HAGNN.inter_layers, "HAGNN", "inter-type layers", 1, 32)
     beta: float = option(HAGNN.beta, "HAGNN", "β, the share of structure in Eq. 8", 0, 1)
     delta: str = option(HAGNN.delta, "HAGNN", "δ̃: δ/Σδ, or Eq. 6's softmax", "linear", "softmax")
+    message_size: float = option(HAGNN.message_size, "HAGNN", "above 0, the size of Eq. 9's sum", 0, 100)
+    unit_logits: bool = option(HAGNN.unit_logits, "HAGNN", "scale the logits to length 1, as the authors' code does")
     type_bias: float = option(
         HAGNN.type_bias, "HAGNN", "the starting size of a bias for each type in Eq. 3; 0 for none", 0, 10
     )
@@ -67,6 +69,7 @@ class Config:
     degree_shares: bool = option(
         MSGCN.degree_shares, "MSGCN", "count self loops in Eq. 7's degrees, and scale them to sum to 1"
     )
+    drop_input: bool = option(MSGCN.drop_input, "MSGCN", "dropout on the projected content too")
     merge: str = option("", "MSGCN", "relations that share a subgraph, such as meta_1+meta_2, or all")
     new_nodes: str = option("weighted", "MSGCN", "Eq. 13, Eq. 9, or the convolution", "weighted", "uniform", "forward")
     samples: int = option(10, "MSGCN", "m, the neighbours sampled for a new node", 1, 1000)
@@ -75,10 +78,11 @@ class Config:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value, allowed, flag = getattr(self, setting.name), setting.metadata["allowed"], _flag(setting.name)
-            kind = {bool: bool, str: str, int: Integral, float: Real}[type(setting.default)]
+            cast: Any = type(setting.default)
+            kind = {int: Integral, float: Real}.get(cast, cast)
             if not isinstance(value, kind):
                 raise InputError(f"{flag} takes a value like {setting.default!r}, not {value!r}")
-            object.__setattr__(self, setting.name, type(setting.default)(value))  # numpy's numbers are no JSON
+            object.__setattr__(self, setting.name, cast(value))  # numpy's numbers are no JSON
             if allowed and kind is str:
                 if value not in allowed:
                     raise InputError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}")

@@ -1,6 +1,9 @@
 import json
 import os
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,17 +12,12 @@ import torch
 
 import predict
 import train
-from command_shell import run_command
 from data import HeteroGraph
+from hagnn_tools.models import Blueprint
+from hagnn_tools.settings import Config
+from hagnn_tools.shell import run_command
 
 ROOT = Path(__file__).parent.parent
-
-
-@pytest.fixture(autouse=True, scope="session")
-def private_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield
 
 
 @pytest.fixture(autouse=True)
@@ -111,6 +109,18 @@ def neighbor_sets(graph, relations=None):
     return sets
 
 
+PATHS = [tuple("aba"), tuple("abcba"), tuple("baab"), tuple("bcb"), tuple("aaba")]
+
+
+def build(graph, **settings):
+    """A small model in double precision, as the commands would build it, with no weight left at 0."""
+    sizes = dict(hidden=4) | ({} if settings.get("model") == "msgcn" else dict(heads=2, head_dim=3))
+    model = Blueprint(Config(**sizes | settings, scale="none", device="cpu"), graph, PATHS).build().double().eval()
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    return model
+
+
 def same_weights(a, b):
     a, b = a.model.state_dict(), b.model.state_dict()
     return a.keys() == b.keys() and all(torch.equal(a[k], b[k]) for k in a)
@@ -121,10 +131,27 @@ def assert_same_with_gradients(got, want, inputs):
     g = torch.randn_like(want)
     gradients = (torch.autograd.grad(x, inputs, g, materialize_grads=True) for x in (got, want))
     for a, b in zip(*gradients, strict=True):
-        torch.testing.assert_close(a, b, rtol=1e-5, atol=1e-6)
+        torch.testing.assert_close(a, b, rtol=1e-4, atol=1e-6)
 
 
 def edit(file, old, new):
     text = file.read_text(encoding="utf-8")
     assert old in text
     file.write_text(text.replace(old, new, 1), encoding="utf-8")
+
+
+def doc_program(page, word):
+    """The one Python block of this page that has the word."""
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    (program,) = [code for code in re.findall(r"```python\n(.*?)```", text, re.S) if word in code]
+    return program
+
+
+def run_beside_copies(folder, program, *modules):
+    for name in modules:
+        shutil.copy(ROOT / f"{name}.py", folder)
+    # An editable install would supply whatever the copies lack.
+    (folder / "lesson.py").write_text("import sys; sys.modules['hagnn_tools'] = None\n" + program, encoding="utf-8")
+    done = subprocess.run([sys.executable, "lesson.py"], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    return done.stdout

@@ -1,3 +1,4 @@
+import copy
 import csv
 import io
 import json
@@ -11,13 +12,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, edit, same_weights
+from conftest import ROOT, edit, neighbor_sets, same_weights
+from test_hagnn import head
 
 import predict
 import train
-from data import atomic, split_nodes, toy_graph
-from hagnn_variants import VARIANTS
-from trained_run import OUTPUT_FILES, Run
+from data import split_nodes, toy_graph
+from hagnn_tools import presets, tasks
+from hagnn_tools.ablations import VARIANTS
+from hagnn_tools.run_files import OUTPUT_FILES
+from hagnn_tools.shell import Progress
+from trained_run import Run
 
 
 def test_default_command_learns_the_toy_graph(tmp_path):
@@ -43,7 +48,7 @@ def test_results_repeat_from_their_config(cli, model, preset):
         (np.mean(scores), np.std(scores, ddof=1))
     )
     assert [run["seed"] for run in results["runs"]] == [4, 5] and {"nmi", "ari"} < set(results["mean"])
-    again = train.train(toy_graph(), **results["config"] | {"seed": 5}).report
+    again = train.train(toy_graph(), **results["config"] | {"seed": 5, "runs": 1}).report
     assert all(again[key] == results["runs"][1][key] for key in ("history", "test", "best_epoch"))
 
 
@@ -55,20 +60,58 @@ def test_early_stopping_restores_the_best_weights():
     assert same_weights(run, train.train(toy_graph(), **settings, epochs=run.report["best_epoch"]))
 
 
-def test_optimizer_is_adam_with_an_average():
-    ours, theirs = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
-    theirs.load_state_dict(ours.state_dict())
-    optimizer, seen = train.Optimizer(ours, train.Config(lr=0.1, weight_decay=0.01, average=0.5)), []
-    reference = torch.optim.Adam(theirs.parameters(), 0.1, weight_decay=0.01)
-    for x in torch.randn(3, 3):
-        reference.zero_grad()
-        for model, stepper in ((ours, optimizer), (theirs, reference)):
-            model(x).square().sum().backward()
-            stepper.step()
-        seen.append(theirs.weight.detach().clone())
-    with optimizer.averaged():
-        torch.testing.assert_close(ours.weight, (seen[0] + seen[1]) / 4 + seen[2] / 2)
-    torch.testing.assert_close(ours.weight, seen[2])
+def test_the_loop_is_adam_with_an_average():
+    config = train.Config(model="msgcn", lr=0.1, weight_decay=0.01, average=0.5, dropout=0, epochs=3, device="cpu")
+    task = tasks.make_task(toy_graph(), config)
+    ours = train.planning.plan(task.graph, config, print).build()
+    theirs, seen = copy.deepcopy(ours), []
+    optimizer = torch.optim.Adam(theirs.parameters(), 0.1, weight_decay=0.01)
+    for _ in range(3):
+        optimizer.zero_grad()
+        task.loss(theirs).backward()
+        optimizer.step()
+        seen.append(theirs.W1.weight.detach().clone())
+    assert train.fit(ours, task, config, Progress(quiet=True))["best_epoch"] == 3
+    torch.testing.assert_close(ours.W1.weight, (seen[0] + seen[1]) / 4 + seen[2] / 2)
+
+
+def test_stopping_on_the_score():
+    report = train.train(toy_graph(), model="msgcn", lr=0.5, dropout=0.9, epochs=40, stop_on="score").report
+    merits = [(epoch["val_micro_f1"], -epoch["val_loss"]) for epoch in report["history"]]
+    assert report["best_epoch"] == merits.index(max(merits)) + 1 != np.argmax([m[1] for m in merits]) + 1
+
+
+@pytest.mark.parametrize(
+    ("base", "changes"),
+    [
+        (
+            {},
+            "lr=.1 weight_decay=.1 average=0 features='ids' scale='none' row_sum=1 hidden=8 dropout=.1 heads=2",
+        ),
+        ({}, "head_dim=2 intra_layers=2 inter_layers=2 beta=.9 delta='softmax' type_bias=2 slope=.5 max_neighbors=2"),
+        (
+            {},
+            "attention_dropout=.7 label_smoothing=.7 message_size=3 unit_logits=True metapaths='APTPA'",
+        ),
+        ({"model": "msgcn"}, "hidden=8 dropout=.1 fusion='mean' degree_shares=False drop_input=False merge='all'"),
+        ({"link": "writes"}, "near_negatives=.7 seed=1"),
+        ({"several": True}, "positive_weight=5 features='target'"),
+    ],
+)
+def test_every_option_reaches_the_training(base, changes):
+    graph, base = toy_graph(), dict(base)
+    if base.pop("several", False):
+        graph = replace(graph, y=torch.stack([graph.y > 0, graph.y < 2, graph.y == 1], 1))
+    small = {} if "model" in base else dict(intra_layers=1, inter_layers=1, metapaths="APA")
+
+    def history(**change):
+        config = presets.configure(graph, **small | base | change, epochs=3, device="cpu")
+        return train.train_once(graph, config, Progress(quiet=True)).report["history"]
+
+    plain = history()
+    assert plain == history()
+    for change in changes.split():
+        assert history(**eval(f"dict({change})")) != plain, change
 
 
 @pytest.mark.parametrize("model", ["hagnn", "msgcn"])
@@ -113,14 +156,6 @@ def test_out_is_checked_first_and_never_overwritten_unasked(cli, films):
     assert (cli.run / "model.pt").read_bytes() != before and {f.name for f in cli.run.iterdir()} == set(OUTPUT_FILES)
 
 
-def test_a_failed_write_leaves_the_old_file(tmp_path):
-    (path := tmp_path / "a").write_text("old")
-    with pytest.raises(OSError), atomic(path) as file:
-        file.write(b"new")
-        raise OSError
-    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
-
-
 @pytest.mark.skipif(os.name != "posix", reason="sends a signal")
 def test_ctrl_c_keeps_the_best_model(cli, tmp_path):
     command = [sys.executable, ROOT / "train.py", "--epochs", "9999", "--patience", "9999", "--out", tmp_path / "run"]
@@ -148,14 +183,14 @@ def test_predict_reproduces_and_explains(cli, films, flags):
     assert "no node has" in cli.refusal(cli.run, "--explain", "f99", module=predict)
 
 
-def test_explained_attention_is_what_the_model_used(cli, films):
-    cli.train("--dataset", films, "--epochs", 3)
+def test_explained_attention_is_the_papers(cli, films):
+    cli.train("--dataset", films, "--epochs", 10, "--slope", 0.2, "--inter-layers", 1, "--lr", 0.1, "--device", "cpu")
     rows = cli.predict("--explain", "f05").split("original graph")[1].splitlines()[2:]
-    run = Run.load(cli.run)
-    run.model.eval()(v := run.model.nodes["film"][4:5])  # the pruned pass, with its own numbering
-    _, graphs = run.model.fields[v]
-    alpha = run.model.inter[-1].attention.alpha(0, graphs[-1].pattern.indices).mean(1)
-    assert [float(row.split()[0]) for row in rows] == pytest.approx(sorted(alpha.tolist())[::-1], abs=1e-4)
+    model, around = (run := Run.load(cli.run, plain=True, device="cpu")).model, neighbor_sets(run.graph)
+    h, v = dict(zip(around, model.intra_phase(model.project({})).detach(), strict=True)), ("film", 4)
+    heads = [head(model.inter[0], k, h, v, around[v] | {v})[0] for k in range(8)]
+    want = {f"{t} {run.graph.ids[t][i]}": sum(alpha[t, i].item() for alpha in heads) / 8 for t, i in heads[0]}
+    assert {" ".join(row.split()[1:3]): float(row.split()[0]) for row in rows} == pytest.approx(want, abs=1e-4)
 
 
 def grow(films):
@@ -223,11 +258,13 @@ def test_foreign_model_files_are_refused(cli, tmp_path):
 @pytest.mark.parametrize(
     "saved", sorted((ROOT / "tests" / "saved_runs").glob("*/*")), ids=lambda p: f"{p.parent.name}-{p.name}"
 )
-def test_runs_of_every_format_still_open(cli, saved):
+@pytest.mark.parametrize("path", ["--plain", "--no-plain"])
+def test_runs_of_every_format_still_open(cli, saved, path):
     cli.run = saved
     got, want = (
-        list(csv.reader(text.splitlines()))[1:] for text in (cli.predict(), (saved / "predictions.csv").read_text())
+        list(csv.reader(text.splitlines()))[1:] for text in (cli.predict(path), (saved / "predictions.csv").read_text())
     )
+    assert "differs" not in cli.err
     assert [row[:2] for row in got] == [row[:2] for row in want]
     assert [float(row[2]) for row in got] == pytest.approx([float(row[2]) for row in want], abs=2e-4)
 
@@ -236,6 +273,7 @@ def test_wheel_works_outside_the_checkout(tmp_path):
     (source := tmp_path / "source").mkdir()
     for file in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "requirements.txt", ROOT / "README.md"]:
         shutil.copy(file, source)
+    shutil.copytree(ROOT / "hagnn_tools", source / "hagnn_tools")
     pip = [sys.executable, "-m", "pip", "-q"]
     subprocess.run(
         [*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", "-w", tmp_path, source], check=True

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-import catalog
 import train
+from hagnn_tools import catalog
 
 
 @pytest.fixture

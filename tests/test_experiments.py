@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import re
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,7 +10,7 @@ from functools import reduce
 
 import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, doc_program, run_beside_copies
 
 from data import split_nodes, toy_graph
 
@@ -66,9 +65,7 @@ def test_learning_curves(cli):
 
 def test_the_map_of_equations_is_true():
     page = (ROOT / "docs" / "paper-to-code.md").read_text(encoding="utf-8")
-    for module, name in re.findall(
-        r"`(hagnn|msgcn|graph_ops|hagnn_variants|metapath_search|data|train)\.(?!py`)([\w.]+)`", page
-    ):
+    for module, name in re.findall(r"`(hagnn|msgcn|graph_ops|hagnn_tools\.\w+|data|train)\.(?!py`)([\w.]+)`", page):
         assert reduce(getattr, name.split("."), importlib.import_module(module))
     for model, last in (("hagnn", 16), ("msgcn", 13)):
         for n in range(1, last + 1):
@@ -79,13 +76,8 @@ def test_the_map_of_equations_is_true():
 
 @pytest.mark.parametrize("model", ["hagnn", "msgcn"])
 def test_a_model_file_works_in_an_empty_folder(model, tmp_path):
-    page = (ROOT / "docs" / "walkthrough.md").read_text(encoding="utf-8")
-    (program,) = [code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "optimizer" in code]
+    program = doc_program("walkthrough.md", "field = ")
     assert len(program.strip().splitlines()) <= 20
     if model == "msgcn":  # as the page says
         program = program.replace("hagnn", "msgcn").replace("HAGNN", "MSGCN").replace("metapaths, ", "")
-    for name in (f"{model}.py", "graph_ops.py"):
-        shutil.copy(ROOT / name, tmp_path)
-    (tmp_path / "lesson.py").write_text(program, encoding="utf-8")
-    done = subprocess.run([sys.executable, "lesson.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert float(done.stdout.split()[-1]) > 0.9
+    assert float(run_beside_copies(tmp_path, program, model, "graph_ops").split()[-1]) > 0.9

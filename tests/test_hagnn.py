@@ -5,16 +5,14 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import scipy.sparse as sp
 import torch
 import torch.nn.functional as F
-from conftest import assert_same_with_gradients, neighbor_sets, random_graph
+from conftest import PATHS, assert_same_with_gradients, build, neighbor_sets, random_graph
 
 import graph_ops as ops
 import hagnn
-from hagnn_variants import VARIANTS
-
-PATHS = [tuple("aba"), tuple("abcba"), tuple("baab"), tuple("bcb"), tuple("aaba")]
+from hagnn_tools.ablations import VARIANTS
+from hagnn_tools.matrices import PathCounter, SumOfProducts
 
 
 def instances(neighbors, node, paths):
@@ -28,35 +26,37 @@ def instances(neighbors, node, paths):
     return ends
 
 
-def head(attention, k, h, v, around):
+def head(layer, k, h, v, around):
     """Eq. 7 and 10 for one head: α and the values."""
-    width = attention.a.shape[2]
-    W, a = attention.W[:, k * width : (k + 1) * width], attention.a[:, k].flatten()
-    e = {u: F.leaky_relu(a @ torch.cat([h[v] @ W, h[u] @ W]), attention.slope).exp() for u in around}
-    return {u: e[u] / sum(e.values()) for u in around}, {u: h[u] @ W for u in around}
+    attention, width = layer.attention, layer.attention.a_v.shape[1]
+    W, a = layer.W.weight[k * width : (k + 1) * width], torch.cat([attention.a_v[k], attention.a_u[k]])
+    e = {u: F.leaky_relu(a @ torch.cat([W @ h[v], W @ h[u]]), 0.2).exp() for u in around}
+    return {u: e[u] / sum(e.values()) for u in around}, {u: W @ h[u] for u in around}
 
 
 def eta(layer, h, v, delta, beta, form):
-    alpha, values = head(layer.attention, 0, h, v, delta)
+    alpha, values = head(layer, 0, h, v, delta)
     raw = {u: math.exp(n) if form == "softmax" else n for u, n in delta.items()}  # Eq. 6
     return {u: (1 - beta) * alpha[u] + beta * raw[u] / sum(raw.values()) for u in delta}, values  # Eq. 8
 
 
 def by_the_paper(model, graph, variant, settings):
-    neighbors, types = neighbor_sets(graph), list(graph.num_nodes)
+    neighbors = neighbor_sets(graph)
     beta = 0 if variant == "wo-sw" else settings.beta
 
     def intra_layer(layer, h, t, paths):
         new = {}
         for v in (v for v in h if v[0] == t):
             weights, values = eta(layer, h, v, instances(neighbors, v, paths), beta, settings.delta)
-            new[v] = h[v] + F.elu(sum((weights[u] * values[u] for u in weights), 0 * h[v]))  # Eq. 9
+            message = sum((weights[u] * values[u] for u in weights), 0 * h[v])  # Eq. 9
+            if settings.message_size and weights:
+                message = message * settings.message_size / (message.square().mean() + 1e-12).sqrt()
+            new[v] = h[v] + F.elu(message)
         return new
 
     def intra(h):
-        for t, layers in zip(types, model.intra, strict=True):
-            assert len(layers) == (0 if variant == "wo-intra" or t == "c" else 2)
-            for layer in layers:
+        for t in "" if variant == "wo-intra" else "ab":
+            for layer in (model.intra[t][0], model.intra[t][1]):
                 if variant != "wo-fused":
                     h = h | intra_layer(layer, h, t, PATHS)
                     continue
@@ -70,7 +70,7 @@ def by_the_paper(model, graph, variant, settings):
         for i, layer in enumerate(model.inter):
             new = {}
             for v in h:
-                heads = [head(layer.attention, k, h, v, neighbors[v] | {v}) for k in range(settings.heads)]
+                heads = [head(layer, k, h, v, neighbors[v] | {v}) for k in range(settings.heads)]
                 joined = torch.cat([sum(alpha[u] * values[u] for u in alpha) for alpha, values in heads])  # Eq. 11
                 new[v] = F.elu(joined + h[v] if i else joined)
             h = new
@@ -79,70 +79,86 @@ def by_the_paper(model, graph, variant, settings):
     h = {}
     for t, i in neighbors:  # Eq. 3
         x = graph.x_dict[t][i].double() if t in graph.x_dict else torch.eye(graph.num_nodes[t]).double()[i]
-        h[t, i] = x @ model.projections[types.index(t)].W
+        h[t, i] = x @ model.projections[t].W + (model.projections[t].bias if settings.type_bias else 0)
     if variant == "reverse":
         first = intra(second := inter(h))
     else:
         second = inter(first := intra(h))
     first, second = torch.stack(list(first.values())), torch.stack(list(second.values()))
     z = {"wo-inter": first, "wo-combine": second, "combine-add": first + second}
-    return z.get(variant, torch.cat([first, second], 1)) @ model.W_nc.weight.T  # Eq. 12-13
-
-
-def build(graph, variant="full", **changes):
-    settings = hagnn.Settings(hidden=4, heads=2, head_dim=3, **changes)
-    model = VARIANTS[variant](graph.x_dict, graph.edge_index_dict, graph.num_nodes, PATHS, 3, settings)
-    return model.double().eval(), settings
+    logits = z.get(variant, torch.cat([first, second], 1)) @ model.W_nc.weight.T  # Eq. 12-13
+    return logits / logits.norm(dim=1, keepdim=True) if settings.unit_logits else logits
 
 
 @pytest.mark.parametrize(("seed", "variant"), list(enumerate(VARIANTS)))
-@pytest.mark.parametrize("delta", ["softmax", "linear"])
-def test_model_and_variants_match_the_paper(seed, variant, delta):
+@pytest.mark.parametrize("changes", [{}, dict(delta="linear", beta=0.6, type_bias=1, message_size=2, unit_logits=True)])
+def test_model_and_variants_match_the_paper(seed, variant, changes):
     graph, nodes = random_graph(seed), torch.tensor([6, 2, 17, 9])
-    model, settings = build(graph, variant, delta=delta)
-    want = by_the_paper(model, graph, variant, settings)[nodes]
+    model = build(graph, variant=variant, plain=True, slope=0.2, **changes)
+    want = by_the_paper(model, graph, variant, hagnn.Settings(heads=2, **changes))[nodes]
     assert_same_with_gradients(model(nodes), want, list(model.parameters()))
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_fused_graph_counts_every_instance(seed, monkeypatch):
-    monkeypatch.setattr(ops.SumOfProducts, "BLOCK", 4**seed)
+    monkeypatch.setattr(SumOfProducts, "BLOCK", 4**seed)
     graph = random_graph(seed)
-    adjacency, neighbors = hagnn.type_adjacency(graph.edge_index_dict, graph.num_nodes), neighbor_sets(graph)
+    parts, neighbors = (graph.edge_index_dict, graph.num_nodes), neighbor_sets(graph)
     for t, paths in hagnn.select_types(graph.num_nodes, PATHS).items():
-        delta = hagnn.fuse(hagnn.path_counts(adjacency, paths)).toarray()
-        for v, row in enumerate(delta):
-            assert {(t, u): n for u, n in enumerate(row) if n} == instances(neighbors, (t, v), paths)
+        for delta in (hagnn.path_counts(*parts, paths).to_dense(), PathCounter(*parts)(paths).result().toarray()):
+            for v, row in enumerate(delta.tolist()):
+                assert {(t, u): n for u, n in enumerate(row) if n} == instances(neighbors, (t, v), paths)
 
 
 def test_type_selection():
-    paths = [tuple("aba"), tuple("bab"), tuple("ca")]
+    paths = [tuple("aba"), tuple("bab")]
     assert hagnn.select_types({"a": 60, "b": 1, "c": 39}, paths) == {"a": [tuple("aba")]}
+    assert hagnn.large_types({"a": 60, "b": 1, "c": 38}) == ["a", "b", "c"]
 
 
 def test_counts_are_exact_past_single_precision_and_32_bits():
-    n = 70_001
-    A = sp.csr_array(np.ones((1, n), np.int64))
-    delta = hagnn.fuse(hagnn.path_counts({("a", "b"): A, ("b", "a"): A.T.tocsr()}, [tuple("ababa"), tuple("aba")]))
-    assert delta[0, 0] == n * n + n > 2**32
+    n, paths = 70_001, [tuple("ababa"), tuple("aba")]
+    parts = {("a", "r", "b"): torch.stack([torch.zeros(n).long(), torch.arange(n)])}, {"a": 1, "b": n}
+    assert hagnn.path_counts(*parts, paths)[0, 0] == PathCounter(*parts)(paths).result()[0, 0] == n * n + n > 2**32
 
 
 def test_softmax_of_large_counts():
-    delta = sp.csr_array(np.array([[14629, 14628, 1], [0, 0, 0], [0, 1, 1]]))
-    want = [[math.e / (1 + math.e), 1 / (1 + math.e), 0], [0, 0, 0], [0, 0.5, 0.5]]
-    np.testing.assert_allclose(hagnn.structural_weights(delta, "softmax").toarray(), want, atol=1e-6)
+    graph = hagnn.FusedGraph(torch.tensor([[14629.0, 14628, 1], [0, 0, 0], [0, 1, 1]]).to_sparse(), "softmax")
+    assert graph.delta_tilde.tolist() == pytest.approx([math.e / (1 + math.e), 1 / (1 + math.e), 0, 0.5, 0.5])
 
 
-@pytest.mark.parametrize("cap", [0, 2])
-def test_weights_read_out_are_those_used(cap):
-    model, settings = build(graph := random_graph(1), max_neighbors=cap)
-    layer, h = model.intra[0][0], torch.randn(7, 4).double()
-    out = layer(h)
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_cap_keeps_the_largest_counts(plain):
+    fused = build(graph := random_graph(1), max_neighbors=2, plain=plain).fused["a"]
+    fused = fused if plain else fused.plain()
     for v in range(7):
-        w, counts = layer.weights(v), instances(neighbor_sets(graph), ("a", v), PATHS)
-        assert sorted(w["delta"].tolist()) == sorted(counts.values())[-cap:]
-        torch.testing.assert_close(out[v], h[v] + F.elu(w["eta"] @ (h @ layer.attention.W)[w["neighbor"]]))
-        torch.testing.assert_close(w["eta"], 0.7 * w["alpha"] + 0.3 * w["delta_tilde"])
+        counts = instances(neighbor_sets(graph), ("a", v), PATHS)
+        assert sorted(fused.delta[fused.v == v].tolist()) == sorted(counts.values())[-2:]
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@torch.no_grad()
+def test_attention_on_request_is_the_papers_whatever_was_called_before(plain):
+    model, around = build(graph := random_graph(1), slope=0.2, plain=plain), neighbor_sets(graph)
+    model(torch.tensor([5, 2]))
+    found, h = model.attention(), dict(zip(around, torch.cat(model.project({})), strict=True))
+    assert list(found) == ["intra.a.0", "intra.a.1", "intra.b.0", "intra.b.1", "inter.0", "inter.1"]
+    rows = [eta(model.intra["a"][0], h, ("a", v), instances(around, ("a", v), PATHS), 0.3, "softmax") for v in range(7)]
+    assert found["intra.a.0"]["eta"].tolist() == pytest.approx(
+        [w[u].item() for w, _ in rows for u in sorted(w)], abs=1e-6
+    )
+    h = dict(zip(around, model.intra_phase(model.project({})), strict=True))
+    rows = [head(model.inter[0], 1, h, v, around[v] | {v})[0] for v in around]
+    assert found["inter.0"]["alpha"][:, 1].tolist() == pytest.approx([w[u].item() for w in rows for u in sorted(w)])
+
+
+def test_dropout_acts_on_each_layers_input_and_on_the_inter_type_attention():
+    graph, h = ops.Graph(torch.eye(3).to_sparse()), torch.randn(3, 64)
+    fused = hagnn.FusedGraph(torch.eye(3).to_sparse(), "softmax")
+    assert hagnn.IntraLayer(hagnn.Settings(dropout=1))(h, fused).equal(h)
+    for settings in (hagnn.Settings(dropout=1), hagnn.Settings(dropout=0, attention_dropout=1)):
+        layer = hagnn.InterLayer(64, settings, residual=False)
+        assert not layer(h, graph).any() and layer.eval()(h, graph).all()
 
 
 def test_losses_and_decoder():

@@ -5,8 +5,9 @@ import torch
 from conftest import neighbor_sets, random_graph, same_weights
 
 import train
-from graph_tasks import LinkPrediction
-from run_config import Config
+from data import HeteroGraph
+from hagnn_tools.links import LinkPrediction
+from hagnn_tools.settings import Config
 
 
 def graph_with_reverse():
@@ -23,20 +24,20 @@ def pairs(task, labelled, label):
 @pytest.mark.parametrize("relation", ["r", "u"])
 def test_held_out_links_are_in_no_graph(relation):
     graph = graph_with_reverse()
-    task = LinkPrediction(graph, Config(link=relation), 0)
+    task = LinkPrediction(graph, Config(link=relation))
     val, test = pairs(task, task.val, 1), pairs(task, task.pairs, 1)
     before, after = neighbor_sets(graph), neighbor_sets(task.graph)
     assert val and test and not {frozenset(p) for p in val} & {frozenset(p) for p in test}
     assert {frozenset((v, u)) for v in before for u in before[v] - after[v]} == {frozenset(p) for p in val + test}
 
     run = train.train(graph, link=relation, metapaths="aa,aba", epochs=1)
-    layer = run.model.intra[0][0]
+    model = run.model.encoder
     for v in range(150):
         two_steps = {w for u in after["a", v] if u[0] == "b" for w in after[u]}
         want = {i for t, i in after["a", v] | two_steps if t == "a"}
-        assert set(layer.fused.graph.pattern[[v]].indices) == want
+        assert set(model.fused["a"].pattern[[v]].indices) == want
     for (_, h), (t, i) in val + test:
-        assert run.model.original[h, int(run.model.nodes[t][i])] == 0
+        assert model.original.pattern[h, int(run.model.nodes[t][i])] == 0
 
 
 @pytest.mark.parametrize("model", ["hagnn", "msgcn"])
@@ -52,7 +53,7 @@ def test_test_links_do_not_change_the_weights(model):
 
 def test_negatives():
     graph = graph_with_reverse()
-    task, around = LinkPrediction(graph, Config(link="r"), 0), neighbor_sets(graph)
+    task, around = LinkPrediction(graph, Config(link="r")), neighbor_sets(graph)
     for labelled, known in (
         (task.pairs, around),
         (task.val, neighbor_sets(task._without(graph, task.pairs[:2, task.pairs[2] == 1]))),
@@ -64,8 +65,8 @@ def test_negatives():
             assert tail not in known[head] and (tail in two_steps or not two_steps)
             hard += bool(two_steps)
         assert hard
-    first, second = (pairs(task, task.with_negatives(task.train), 0) for _ in range(2))
-    assert first != second and not set(first) & set(pairs(task, task.with_negatives(task.train), 1))
+    first, second = (pairs(task, task.training_pairs(), 0) for _ in range(2))
+    assert first != second and not set(first) & set(pairs(task, task.training_pairs(), 1))
 
 
 @pytest.mark.parametrize("model", ["hagnn", "msgcn"])
@@ -82,7 +83,33 @@ def test_pairs_file(cli, hgb):
     (hgb / "label.dat").unlink()
     (hgb / "link.dat.test").write_text("11\t12\t0\t1\n")
     (hgb / "Small_ini_0_label.txt").write_text("11 11 11\n12 13 14\n1 0 0\n")
-    task = LinkPrediction(train.catalog.load(str(hgb)), Config(), 0)
+    task = LinkPrediction(train.catalog.load(str(hgb)), Config())
     assert task.pairs.tolist() == [[11, 11, 11], [0, 1, 2], [1, 0, 0]]
     (hgb / "Small_ini_0_label.txt").write_text("11 11\n12 13\n")
     assert "Small_ini_0_label.txt has no labels" in cli.refusal("--dataset", hgb)
+
+
+def communities():
+    """Users take items of their own one of six groups."""
+    users = torch.arange(120).repeat(8)
+    items = 6 * torch.randint(15, (960,)) + users % 6
+    return HeteroGraph({}, {("user", "takes", "item"): torch.stack([users, items])})
+
+
+@pytest.mark.parametrize("model", ["hagnn", "msgcn"])
+@pytest.mark.parametrize("plain", [False, True])
+def test_links_are_learnt(model, plain):
+    run = train.train(communities(), model=model, link="takes", epochs=40, plain=plain)
+    assert run.report["test"]["roc_auc"] > 0.85 and run.report["history"][-1]["loss"] > 0
+    best = {user: item for user, item, _ in run.predictions()[::-1]}
+    assert sum(int(user) % 6 == int(item) % 6 for user, item in best.items()) > 100
+
+
+def test_near_negatives_end_two_steps_away():
+    graph = graph_with_reverse()
+    shares = []
+    for near in (0.0, 0.5, 1.0):
+        task = LinkPrediction(graph, Config(link="r", near_negatives=near))
+        around, drawn = neighbor_sets(task.graph), pairs(task, task.training_pairs(), 0)
+        shares.append(sum(any(tail in around[u] for u in around[head]) for head, tail in drawn) / len(drawn))
+    assert shares[0] + 0.15 < shares[1] < shares[2] - 0.15

@@ -6,14 +6,14 @@ import pytest
 import torch
 from conftest import random_graph
 
-import hagnn
-import metapath_search as search
 import train
 from data import HeteroGraph, InputError, split_nodes, toy_graph
+from hagnn_tools import metapaths as search
+from hagnn_tools.matrices import PathCounter, SumOfProducts
 
 
-def adjacency(graph):
-    return hagnn.type_adjacency(graph.edge_index_dict, graph.num_nodes)
+def counter(graph):
+    return PathCounter(graph.edge_index_dict, graph.num_nodes)
 
 
 def hub(n):
@@ -23,13 +23,9 @@ def hub(n):
 
 def test_parse():
     num_nodes = {"blog": 1, "blog-post": 1, "user": 1}
-    joined = dict.fromkeys([("user", "blog-post"), ("blog-post", "user")])
+    graph = HeteroGraph({}, {("user", "writes", "blog-post"): [[0], [0]]}, num_nodes=num_nodes)
     want = [("user", "blog-post", "user")]
-    assert (
-        search.parse(" User-blog-post-user", num_nodes, joined)
-        == search.parse("upu,UPU", num_nodes, joined, "B P U")
-        == want
-    )
+    assert search.parse(" User-blog-post-user", graph) == search.parse("upu,UPU", graph, "B P U") == want
     faults = {
         "UBU": "blog and blog-post",
         "UXU": "none of the types",
@@ -38,13 +34,13 @@ def test_parse():
     }
     for text, message in (faults | {"user-blog-post": "not closed", "": "not closed"}).items():
         with pytest.raises(InputError, match=message):
-            search.parse(text, num_nodes, joined)
+            search.parse(text, graph)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_estimate_is_close(seed):
-    counts = hagnn.path_counts(adjacency(random_graph(seed, (900, 700, 30))), [tuple("abcba"), tuple("aba")])
-    assert search.estimate_edges(counts) == pytest.approx(hagnn.fuse(counts).nnz, rel=0.15)
+    counts = counter(random_graph(seed, (900, 700, 30)))([tuple("abcba"), tuple("aba")])
+    assert search.estimate_edges(counts) == pytest.approx(counts.result().nnz, rel=0.15)
 
 
 def test_a_hub_is_refused_or_passed_over(monkeypatch):
@@ -58,10 +54,10 @@ def test_a_hub_is_refused_or_passed_over(monkeypatch):
 
 
 def test_a_cap_needs_little_memory(monkeypatch):
-    monkeypatch.setattr(hagnn.ops.SumOfProducts, "BLOCK", 2**16)
-    counts = hagnn.path_counts(adjacency(hub(3000)), [("user", "club", "user")])
+    monkeypatch.setattr(SumOfProducts, "BLOCK", 2**16)
+    counts = counter(hub(3000))([("user", "club", "user")])
     tracemalloc.start()
-    delta = hagnn.fuse(counts, max_neighbors=5)
+    delta = counts.result(5)
     assert tracemalloc.get_traced_memory()[1] < 9e6 and delta.nnz == 15_000  # the whole has 9M entries of 12 bytes
     tracemalloc.stop()
     assert np.mean(delta.indices) == pytest.approx(1500, abs=40)
@@ -72,16 +68,16 @@ def test_choice_follows_training_labels_and_no_others():
     by = {"team": i % 80, "noise": torch.from_numpy(rng.integers(80, size=400)), "city": i % 8, "world": 0 * i}
     edges = {("person", "in", t): torch.stack([i, group]) for t, group in by.items()}
     graph = split_nodes(HeteroGraph({}, edges, "person", i % 2), 0)
-    paths, reasons = search.choose(graph, adjacency(graph), use_labels=True)
+    paths, reasons = search.choose(graph, counter(graph), use_labels=True)
     assert [p for p in paths if p[0] == "person"] == [("person", "team", "person"), ("person", "city", "person")]
     y = torch.zeros_like(i).index_put((graph.split["train"],), graph.y[graph.split["train"]])
-    assert search.choose(replace(graph, y=y), adjacency(graph), use_labels=True) == (paths, reasons)
+    assert search.choose(replace(graph, y=y), counter(graph), use_labels=True) == (paths, reasons)
 
 
 def test_the_printed_choice_repeats_the_run(cli):
     first = cli.train("--epochs", 2, "--device", "cpu")
     choice = cli.err.split("chose --metapaths ")[1].split()[0]
-    assert search.parse(choice, toy_graph().num_nodes, adjacency(toy_graph()))
+    assert search.parse(choice, toy_graph())
     assert (
         cli.train("--epochs", 2, "--device", "cpu", "--metapaths", choice)["runs"][0]["history"]
         == first["runs"][0]["history"]

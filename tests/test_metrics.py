@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as oracle
 
-import metrics
+from hagnn_tools import metrics
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -1,6 +1,7 @@
 """MSGCN against loops written from the paper."""
 
 import math
+import zlib
 from collections import Counter
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ import graph_ops as ops
 import msgcn
 import train
 from data import split_nodes, toy_graph
-from graph_tasks import hide_half
+from hagnn_tools.tasks import hide_half
 
 
 @pytest.mark.parametrize("merged", [False, True])
@@ -25,10 +26,11 @@ def test_model_matches_the_paper(fusion, shares, merged):
     groups = [list(graph.edge_index_dict)] if merged else [[r] for r in graph.edge_index_dict]
     settings = msgcn.Settings(hidden=5, fusion=fusion, degree_shares=shares)
     model = msgcn.MSGCN(graph.x_dict, graph.edge_index_dict, graph.num_nodes, 3, settings, groups).double().eval()
-    contents = [graph.x_dict["a"], graph.x_dict["b"], msgcn.random_content(4, 2)]
+    model.bias.data.normal_()
+    contents = [graph.x_dict["a"], graph.x_dict["b"], msgcn.random_content(4, zlib.crc32(b"c"))]
     xw = {
-        (t, i): x.double() @ W
-        for t, X, W in zip("abc", contents, model.content.W, strict=True)
+        (t, i): x.float().double() @ model.content[t].W
+        for t, X in zip("abc", contents, strict=True)
         for i, x in enumerate(X)
     }
     subgraphs, Z, want = [neighbor_sets(graph, group) for group in groups], [], []
@@ -65,15 +67,56 @@ def test_loss():
 
 @torch.no_grad()
 def test_attention_and_important_nodes():
-    x, A = torch.randn(30, 4), sp.csr_array(np.random.default_rng(0).random((30, 30)) < 0.2).astype(int)
-    attention = msgcn.NeighborAttention([ops.Matrix(x)], A, 2)
-    W_att, Wh, counts = attention.matrix(), x @ attention.W.W[0], Counter()
-    for i in range(30):
-        e = {j: F.leaky_relu(attention.a.T.flatten() @ torch.cat([Wh[i], Wh[j]]), 0.2).exp() for j in A[[i]].indices}
+    x, A = torch.randn(30, 4), (torch.rand(30, 30) < 0.2).double().to_sparse()
+    attention = msgcn.NeighborAttention({"a": x}, {"a": 30}, 2)
+    (logits, alpha), Wh, counts = attention(ops.Graph(A)), x @ attention.W["a"].W, Counter()
+    W_att = ops.sparse(A.indices(), alpha, A.shape)
+    for i, row in enumerate(A.to_dense()):
+        around = row.nonzero()[:, 0].tolist()
+        e = {j: F.leaky_relu(attention.a.flatten() @ torch.cat([Wh[i], Wh[j]]), 0.2).exp() for j in around}
         assert [W_att[i, j] for j in e] == pytest.approx([float(e[j] / sum(e.values())) for j in e], rel=1e-4)
+        torch.testing.assert_close(logits[i], attention.head(F.elu(W_att.to_dense()[i] @ Wh)))
         counts.update(sorted(e, key=e.get)[-2:])
     want = [counts[j] > 3 for j in range(30)]
     assert msgcn.important_nodes(W_att, 2, threshold=3).tolist() == want and any(want)
+
+
+def test_the_attention_learns_whom_to_trust_and_k_follows_validation():
+    """Each of 200 nodes has three random neighbours, and one of two hubs that tells its class."""
+    i, x = torch.arange(200), torch.cat([torch.randn(200, 4), 3 * torch.eye(4)[:2]])
+    A = ops.binary([torch.stack([i, 200 + i % 2]), torch.stack([i.repeat(3), torch.randint(200, (600,))])], 202, 202)
+    W_att = msgcn.NeighborAttention({"a": x}, {"a": 202}, 2).learn(A, i, i % 2, epochs=150)
+    assert msgcn.important_nodes(W_att, 1).nonzero()[:, 0].tolist() == [200, 201]
+    assert not W_att.to_dense().diagonal().any()
+
+    W_att = torch.tensor([[0.6, 0.4] + [0] * 10] * 12).to_sparse()  # node 1 is important from k = 2
+    H, sample = torch.eye(12), torch.tensor([[0, 1, 2]])
+    assert [msgcn.choose_k(W_att, H, sample, H[[truth]]) for truth in (0, 1)] == [1, 2]
+
+
+def test_a_new_node_without_neighbours_keeps_its_own_vector():
+    H, own, A_new = torch.randn(3, 2), torch.randn(2, 2), ops.binary([torch.tensor([[1, 1], [0, 2]])], 2, 3)
+    got = msgcn.infer(H, A_new, own, torch.tensor([True, False, False]), 4, 3.0, 0)
+    torch.testing.assert_close(got, torch.stack([own[0], (3 * H[0] + H[2]) / 4]))
+
+
+@pytest.mark.parametrize("drop_input", [False, True])
+def test_where_dropout_acts(drop_input):
+    graph, shapes = random_graph(0), []
+    model = msgcn.MSGCN(graph.x_dict, graph.edge_index_dict, graph.num_nodes, 2, msgcn.Settings(drop_input=drop_input))
+    model.dropout.register_forward_pre_hook(lambda _, inputs: shapes.append(bool(inputs[0].min() < 0)))
+    model()
+    assert shapes == [True] * drop_input + [False] * 4  # before the ReLU on request, and after it in each subgraph
+
+
+@pytest.mark.parametrize(("flags", "w1"), [({}, 1.5), ({"important_weight": 4}, 4), ({"new_nodes": "uniform"}, 1)])
+def test_a_runs_new_nodes_follow_its_settings(flags, w1):
+    run = train.train(toy_graph(), model="msgcn", task="inductive", epochs=5, samples=60, **flags)
+    run.important, around = torch.arange(150, 450), neighbor_sets(run.grown)
+    got, H = torch.cat(run.outputs()["author"], 1), torch.cat([run.model.embed(), run.model().softmax(1)], 1).cpu()
+    for v in range(150, 160):  # at most 5 neighbours, so 60 samples take all equally often
+        w = {150 + u: w1 if u < 300 else 1 for _, u in around["author", v]}
+        torch.testing.assert_close(got[v], sum(w[u] * H[u] for u in w) / sum(w.values()))
 
 
 def test_sampling_is_uniform_and_repeats_only_when_short():

@@ -7,12 +7,15 @@ import pytest
 import torch
 from conftest import edit
 
-import graph_files
 import train
 from data import HeteroGraph, InputError, split_nodes, toy_graph
-from graph_files import read_graph
-from run_config import Config
-from trained_run import model_inputs, standardize
+from hagnn_tools import catalog
+from hagnn_tools.features import model_inputs, standardize
+from hagnn_tools.settings import Config
+
+
+def read_graph(path):
+    return catalog.load(str(path), say=lambda _: None)
 
 
 def content(graph):
@@ -29,7 +32,7 @@ def cites(tmp_path):
     (folder := tmp_path / "cites").mkdir()
     (folder / "x.content").write_text("10 1 0 7\n30 0 1 2\n20 1 1 10\n")
     (folder / "x_meta_1.cites").write_text("10\t20\n10\t20\n30 30\n")
-    (folder / "x_meta_2.cites").write_text("")
+    (folder / "x_meta_2.cites").write_text("10 30")
     return folder
 
 
@@ -61,16 +64,24 @@ def test_type_names(hgb):
     assert list(read_graph(hgb).num_nodes) == ["type0", "type1"]
 
 
-def test_cache(hgb, monkeypatch):
-    want = content(read_graph(hgb))
-    with monkeypatch.context() as patch:
-        patch.setattr(graph_files, "read_lines", None)
-        assert content(read_graph(hgb)) == want
-    for entry in (graph_files.cache_folder() / "parsed").iterdir():
-        entry.write_bytes(entry.read_bytes()[:100])
-    assert content(read_graph(hgb)) == want
-    monkeypatch.setenv("XDG_CACHE_HOME", str(hgb / "node.dat"))  # cannot be written
-    assert content(read_graph(hgb)) == want
+@pytest.mark.parametrize("zero", ["0", "0.0", "0.00"])
+def test_runs_of_zeros_are_skipped_exactly(hgb, zero):
+    rng = np.random.default_rng(0)
+    x = rng.choice([zero, "10.0", "0.5", "100", "-0.0", "1e-3"], (12, 90), p=[0.9] + [0.02] * 5)
+    x[0], x[1, -1], x[2, 0] = zero, "20", "10"
+    lines = [f"{i}\t\t0\t{','.join(row)}" for i, row in enumerate(x)] + [f"{i}\t\t1" for i in range(12, 16)]
+    (hgb / "node.dat").write_text("\n".join(lines))
+    assert (read_graph(hgb).x_dict["movie"].toarray() == x.astype(np.float32)).all()
+    for wrong, message in (
+        (f"{zero},0.O,", "not a number"),
+        (f"{zero},,", "not a number"),
+        (f"{zero},", "89 features"),
+    ):
+        (hgb / "node.dat").write_text(
+            "\n".join([*lines[:3], lines[3].replace(f"{zero},{zero},", wrong, 1), *lines[4:]])
+        )
+        with pytest.raises(InputError, match=f"line 4: .*{message}"):
+            read_graph(hgb)
 
 
 def test_half_test_release(cli, hgb):
@@ -81,7 +92,7 @@ def test_half_test_release(cli, hgb):
 def test_cites(cites):
     graph = read_graph(cites)
     assert graph.classes == ["2", "7", "10"] and graph.y.tolist() == [1, 0, 2]
-    assert [e.tolist() for e in graph.edge_index_dict.values()] == [[[0, 0, 1], [2, 2, 1]], [[], []]]
+    assert [e.tolist() for e in graph.edge_index_dict.values()] == [[[0, 0, 1], [2, 2, 1]], [[0], [1]]]
 
 
 def test_csv(tmp_path):
@@ -91,7 +102,7 @@ def test_csv(tmp_path):
     assert graph.ids == {"a": ["007", "7", "8", "new"], "b": ["7"]} and graph.classes == ["p", "q"]
     assert graph.y.tolist() == [[1, 1], [0, 1], [0, 0], [0, 0]] and graph.split["test"].tolist() == [1]
     assert graph.edge_index_dict["a", "r", "b"].tolist() == [[0, 3], [0, 0]]
-    assert model_inputs(graph, graph, Config())["a"].tolist() == [[0, -1], [0, 0], [0, 1], [0, 0]]
+    assert model_inputs(graph, graph, Config())["a"].tolist() == [[-1], [0], [1], [0]]
     assert all(word in " ".join(graph.notes) for word in ("town", "weight", "'new'"))
 
 
@@ -226,7 +237,7 @@ def test_fuzzed_files_are_read_or_refused(request, layout, tmp_path):
         at = rng.randrange(min(len(original), rng.choice([60, 10**6])) + 1)
         file.write_bytes(original[:at] + rng.choice(junk) + original[at + rng.choice([0, 1, 1, 5, 10**6]) :])
         try:
-            assert read_graph(path, cache=False).edge_index_dict
+            assert read_graph(path).edge_index_dict
         except InputError as error:
             refused += 1
             assert path.name in str(error)

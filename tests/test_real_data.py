@@ -2,13 +2,14 @@
 
 import hashlib
 import random
+import shutil
 import zipfile
 
 import pytest
+from conftest import doc_program, run_beside_copies
 
-import catalog
 import train
-from graph_files import read_graph
+from hagnn_tools import catalog
 
 pytestmark = pytest.mark.usefixtures("real_data")
 
@@ -69,5 +70,15 @@ def test_scrambled_test_labels_are_not_scored(cli, real_data, tmp_path, name):
     files["label.dat.test"] = map("\t".join, zip(nodes, random.Random(0).sample(labels, len(labels)), strict=True))
     for file, lines in files.items():
         (tmp_path / file).write_text("\n".join(lines), encoding="utf-8")
-    assert "scrambled" in read_graph(tmp_path).notes[0]
+    assert "scrambled" in catalog.load(str(tmp_path)).notes[0]
     assert cli.train("--dataset", tmp_path, "--model", "msgcn", "--epochs", 1)["mean"] == {}
+
+
+@pytest.mark.parametrize("model", ["hagnn", "msgcn"])
+def test_four_copied_files_train_on_imdb(real_data, tmp_path, model):
+    program = doc_program("walkthrough.md", "IMDB.zip")
+    assert len(program.strip().splitlines()) <= 20
+    if model == "msgcn":
+        program = program.replace("hagnn", "msgcn").replace("HAGNN", "MSGCN").replace(" metapaths,", "")
+    shutil.copy(real_data / "IMDB.zip", tmp_path)
+    assert float(run_beside_copies(tmp_path, program, "hagnn", "msgcn", "graph_ops", "data").split()[-1]) > 0.45
