@@ -51,7 +51,7 @@ class HeteroGraph:
     test_pairs: Tensor = NO_EDGES  # (3, P): head, tail and 0/1 label, if the dataset fixes them
     notes: list[str] = field(default_factory=list)  # what the user should know about the files
     first: Tensor = NO_NODES  # (N,): of several labels, the one that the file lists first
-    files: dict[Relation, str] = field(default_factory=dict)  # where each relation was read, for messages
+    files: dict[Relation | str, str] = field(default_factory=dict)  # where relations and labels were read, for messages
 
     def __post_init__(self) -> None:
         if not (isinstance(self.x_dict, dict) and isinstance(self.edge_index_dict, dict) and self.edge_index_dict):

@@ -43,8 +43,10 @@ def command(arguments: Sequence[str] | None = None) -> None:
     run = Run.load(folder, **given)
     if run.config.model == "hagnn" and given.keys() - {"device", "plain"}:
         raise InputError("--new-nodes, --samples and --important-weight are MSGCN's; this run is HAGNN's")
-    graph = run.align(catalog.load(dataset, say=progress.say)) if dataset else run.grown or run.graph
-    progress.say_all(f"note: {note}" for note in graph.notes if dataset)
+    graph = run.grown or run.graph
+    if dataset:
+        graph = run.align(catalog.load(dataset, say=progress.say, like=run.graph.columns))
+        progress.say_all(f"note: {note}" for note in graph.notes)
     if node is not None:
         progress.show(explanation(run, graph, node))
     elif out:

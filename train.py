@@ -125,7 +125,7 @@ def command(arguments: Sequence[str] | None = None) -> int:
     data_dir, out, overwrite, describe = (given.pop(name) for name in ("data_dir", "out", "overwrite", "describe"))
     config = Config(**given)
     given["device"] = pick_device(config.device).type
-    graph = catalog.load(config.dataset, data_dir, progress.say)
+    graph = catalog.load(config.dataset, data_dir, progress.say, label=config.label)
     config = presets.configure(graph, **given)
     progress.show(f"note: {note}" for note in graph.notes)
     if describe:

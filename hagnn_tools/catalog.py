@@ -6,7 +6,9 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -127,8 +129,8 @@ def paper_scores(config: Config) -> dict[str, float]:
     return dataset.paper.get(f"msgcn-{config.fusion}" if config.model == "msgcn" else config.model, {})
 
 
-def load(name: str, data_dir: Path | None = None, say: Callable[[str], None] = print) -> HeteroGraph:
-    """The dataset with this name or path. A named one that is missing is downloaded."""
+def load(name: str, data_dir: Path | None = None, say: Callable[[str], None] = print, **csv: Any) -> HeteroGraph:
+    """The dataset with this name or path. A named one that is missing is downloaded. `csv` goes to `read_csv`."""
     if name.lower() == "toy":
         return toy_graph()
     data_dir, path = data_dir or data_folder(), Path(name).expanduser()
@@ -137,7 +139,7 @@ def load(name: str, data_dir: Path | None = None, say: Callable[[str], None] = p
     elif not name or not (path := path if path.exists() else find(name, data_dir) or path).exists():
         raise InputError(f"{name!r} is not a folder, a zip or a known dataset: toy, {', '.join(DATASETS)}")
     say(f"reading {path}")
-    graph = read_graph(path, {"*__*.*": read_csv})
+    graph = read_graph(path, {"*__*.[ct]sv": partial(read_csv, **csv)})
     return without_scrambled_labels(graph) if "test" in graph.split and not graph.files else graph
 
 

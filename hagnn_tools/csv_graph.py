@@ -1,240 +1,226 @@
 """Reads a user's own graph from CSV files. docs/your-graph.md describes the layout."""
 
-from __future__ import annotations
-
-import csv
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import partial
-from itertools import chain, islice
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 import torch
 
-from data import File, HeteroGraph, InputError, encode_labels, read_lines
+from data import File, HeteroGraph, InputError, encode_labels
+from hagnn_tools.tables import MISSING, Table, canonical
 
 SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-EXCHANGED = "the two columns seem exchanged: they must be in the order of the types in the file's name"
-COMMA_NUMBER = re.compile(r"[-+]?\d+([,.]\d+)*,\d+(\.\d+)?([eE][-+]?\d+)?")
+COUNTER = re.compile(r"|index|level_0|unnamed: 0[.\d]*|\.\.\.1")  # what pandas and R call their row numbers
+NO_TABLE = re.compile(r"png|jpe?g|svg|pdf|md|html|py|r|ipynb|sh|sql")
+CATEGORIES = 100  # the most values of a column of text that becomes features
 
 
-def _rows(file: File, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, with its line number."""
-    reader = csv.reader(
-        map(partial(normalize, "NFC"), read_lines(file)), delimiter=separator, skipinitialspace=True, strict=True
+def _naming(table: Table, *words: str) -> list[int]:
+    """The columns whose header is one of these words, as in `film`, `Films`, `film_id`, `filmId` or `film_2`."""
+    stems = "|".join(re.escape(re.sub(r"[\W_]", "", word).removesuffix("s")) for word in words)
+    pattern = re.compile(rf"(id)?({stems})(e?s)?(id)?[12xy]?(id)?")
+    return [i for i, name in enumerate(table.header) if pattern.fullmatch(re.sub(r"[\W_]", "", name))]
+
+
+def _shape(cell: str) -> str:
+    """The same for ids that differ in their digits only."""
+    return re.sub(r"\d+", "0", cell)
+
+
+def _counts_rows(table: Table, i: int) -> bool:
+    return any(table.ids(i) == list(map(str, range(first, first + len(table.lines)))) for first in (0, 1))
+
+
+def _checked_ids(table: Table, i: int) -> list[str]:
+    for marker in sorted(MISSING.intersection(ids := table.ids(i))):
+        raise table.fault(i, marker, "marks a missing value, so it is no id; remove the row, or rename the node")
+    return ids
+
+
+def _edge_columns(table: Table, s: str, t: str) -> list[int]:
+    """The source's and the target's column: by the header, and by position where that does not say."""
+    sources, targets = _naming(table, s), _naming(table, t)
+    if s == t:
+        sources, targets = (sources[:1], sources[1:]) if len(sources) == 2 else ([], [])
+    sources = sources or _naming(table, "source", "src", "from", f"source{s}", f"from{s}")
+    targets = targets or _naming(table, "target", "dst", "to", f"target{t}", f"to{t}")
+    for found in (sources, targets):
+        found.sort(key=lambda i: "id" not in table.header[i].replace(s, "").replace(t, ""))  # film_id before film
+    if sources and targets and sources[0] != targets[0]:
+        return [sources[0], targets[0]]
+    every = range(len(table.header))
+    ends = [i for i in every if not COUNTER.fullmatch(table.header[i]) or len(every) == 2][:2]
+    misplaced = len(ends) < 2 or (sources and ends[0] not in sources) or (targets and ends[1] not in targets)
+    if misplaced or (ends[1] < every[-1] and len(table.lines) > 2 and _counts_rows(table, ends[0])):
+        names = f"{s} and {t}" if s != t else "source and target"
+        raise InputError(f"{table.file}, line {table.header_line}: which columns hold the ids? Name them {names}")
+    return ends
+
+
+def _id_column(table: Table, t: str, used: Collection[str]) -> tuple[int, list[int]]:
+    """A node file's id column, and its other columns. `used` are the ids that the relations have."""
+    own = sorted(_naming(table, t), key=lambda i: "id" not in table.header[i].replace(t, ""))
+    named = own + [i for i, name in enumerate(table.header) if name in ("id", "_id", "node_id")]
+    # R reads its own row numbers back as X.
+    counters = [
+        i for i, h in enumerate(table.header[:3]) if COUNTER.fullmatch(h) or h == "x" and _counts_rows(table, i)
+    ]
+    rest = [i for i in range(len(table.header)) if i not in named + counters]
+    first = [i for i in rest[:1] if not counters or len(set(table.cells(i))) == len(table.lines)]
+    hits = {i: sum(node in used for node in set(table.ids(i))) for i in named + first + counters}
+    # The first that fits the relations at all. A counter fits small numbers by chance, so it comes last.
+    column = next(
+        i for i in hits if (hits[i] if i in named else 2 * hits[i] > max(hits.values())) or not any(hits.values())
     )
-    try:
-        for row in reader:
-            if any(cells := list(map(str.strip, row))):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise InputError(f"{file}, line {reader.line_num}: a quote is misplaced or left open ({error})") from None
+    if column in counters and named:
+        column = named[0]
+    return column, [i for i in rest if i != column]
 
 
-def read_table(file: File, notes: list[str]) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    """The header, and the rows under it with their line numbers, each as wide as the header."""
-    start = [re.sub(r'"[^"]*"', "", line) for line in islice(filter(str.strip, read_lines(file)), 20)]
-    # The separator is the one on most lines. Commas lose a tie, since they also stand in numbers.
-    separator = max("\t;,|", key=lambda c: (n := sum(c in line for line in start), n == 0 and c == ","))
-    rows = _rows(file, separator)
-    top = list(islice(rows, 6))
-    # A title fills only the first cell of a row, above a wider table.
-    titles = next((i for i, (_, cells) in enumerate(top) if any(cells[1:])), 0)
-    if titles:
-        notes.append(f"{file.name}: the header is taken from line {top[titles][0]}, under a title")
-    header_line, header = top[titles] if top else (0, [])
-    # Columns that start out empty, without a name, are spacers.
-    used = [i for i in range(len(header)) if any(any(cells[i : i + 1]) for _, cells in top[titles:])]
-    width = len(header)
-
-    def body() -> Iterator[tuple[int, list[str]]]:
-        for line, cells in chain(top[titles + 1 :], rows):
-            if len(cells) != width or len(used) != width:
-                kept = [cells[i] for i in used if i < len(cells)]
-                if len(kept) < len(used) or sum(map(bool, kept)) < sum(map(bool, cells)):
-                    cause = f"{len(cells)} cells, but the header on line {header_line} names {len(used)} columns"
-                    raise InputError(f"{file}, line {line}: {cause}")
-                cells = kept
-            if cells != names:  # files that were joined repeat the header
-                yield line, cells
-
-    return (names := [header[i] for i in used]), body()
-
-
-def _numbers(file: File, column: str, lines: Sequence[int], cells: Sequence[str]) -> np.ndarray | None:
-    """A column's numbers, with NaN in empty cells, or None if it is all text."""
-
-    def fail(i: int, cause: str) -> InputError:
-        return InputError(f"{file}, line {lines[i]}, column {column!r}: {cells[i][:40]!r} {cause}")
-
-    with suppress(ValueError):  # the usual case, quickly
-        if "_" not in "".join(cells) and (np.abs(values := np.array(list(map(float, cells)))) < 1e100).all():
-            return values
-    commas = [i for i, cell in enumerate(cells) if "," in cell and COMMA_NUMBER.fullmatch(cell)]
-    if commas and (
-        all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cells[i]) for i in commas)
-        or any("." in cell or cell.count(",") > 1 for cell in cells)
-    ):
-        raise fail(commas[0], "may have a decimal comma or a thousands separator; write numbers as 1234.5")
-    values, text = np.full(len(cells), np.nan), []
-    for i, cell in enumerate(cells):
-        try:
-            values[i] = float(cell.replace(",", ".").replace("_", "?") or "nan")  # Python would read 1_0 as 10
-        except ValueError:
-            text.append(i)
-    if text and not np.isfinite(values).any():
-        return None
-    if text:
-        if len(text) > np.isfinite(values).sum():
-            raise fail(
-                int(np.isfinite(values).argmax()), "is a number in a column of text; remove the column or the number"
-            )
-        raise fail(text[0], "is text in a column of numbers; leave the cell empty if it is unknown")
-    for i in np.flatnonzero(~(np.abs(values) < 1e100)).tolist():
-        if cells[i]:
-            raise fail(i, "is not a finite number below 1e100; leave the cell empty if it is unknown")
-    return None if np.isnan(values).all() else values
+def _features(table: Table, columns: list[int], wanted: Sequence[str] | None, notes: list[str]) -> dict[str, Any]:
+    """Each column of numbers, and a column `name=value` for each category. A saved run names the `wanted` ones."""
+    features, skipped = {}, []
+    for i in columns:
+        name = table.header[i]
+        values = [
+            f.removeprefix(f"{name}=") for f in wanted or () if f.startswith(f"{name}=") and f not in table.header
+        ]
+        if wanted is not None and name not in wanted and not values:
+            continue
+        if not values and (numbers := table.numbers(i)) is not None:
+            if wanted or not np.isnan(numbers).all():
+                features[name] = numbers
+            continue
+        cells = table.cells(i)
+        kinds = {cell: k for k, cell in enumerate(dict.fromkeys(cells))}
+        parts = [[part.lower() for part in table.parts(cell)] for cell in kinds]
+        if wanted is None and len(values := sorted(set().union(*parts))) > min(CATEGORIES, len(cells) / 3):
+            skipped.append(name)
+            continue
+        kind = np.array([kinds[cell] for cell in cells])
+        features |= {f"{name}={value}": np.array([value in p for p in parts], float)[kind] for value in values}
+    for name in sorted(set(wanted or ()) - features.keys()):
+        raise InputError(f"{table.file}, line {table.header_line}: the run was trained on {name!r}, which is missing")
+    if skipped:
+        notes.append(f"{table.file.name}: skipped the columns of text with many values: {', '.join(skipped)}")
+    return features
 
 
-def _labels(file: File, lines: Sequence[int], cells: Sequence[str]) -> list[list[str]]:
-    labels, spelling = [[c for c in map(str.strip, cell.split("|")) if c] for cell in cells], dict[str, str]()
-    for line, node in zip(lines, labels, strict=True):
-        for label in node:
-            if (other := spelling.setdefault(label.lower(), label)) != label:
-                raise InputError(f"{file}, line {line}: labels {label!r} and {other!r} differ only in letter case")
+def _labels(table: Table, i: int, notes: list[str]) -> list[list[str]]:
+    labels, spelling = list(map(table.parts, table.cells(i))), dict[str, str]()
+    for label in dict.fromkeys(label for node in labels for label in node):
+        if (other := spelling.setdefault(label.lower(), label)) != label:
+            raise table.fault(i, label, f"and {other!r} differ only in letter case")
+    for marker in sorted(MISSING.intersection(table.cells(i)) - {""}):
+        notes.append(f"{table.file.name}: the label {marker!r} is read as unknown; rename it if it is a class")
     return labels
 
 
-def _split(file: File, lines: Sequence[int], cells: Sequence[str]) -> dict[str, torch.Tensor]:
-    for line, cell in zip(lines, cells, strict=True):
-        if cell and cell.lower() not in SPLITS:
-            raise InputError(f"{file}, line {line}, column 'split': {cell!r} is not train, val, test or empty")
-    parts = np.array([SPLITS.get(cell.lower(), "") for cell in cells])
+def _split(table: Table, i: int) -> dict[str, torch.Tensor]:
+    for cell in (cell for cell in table.cells(i) if cell not in MISSING and cell.lower() not in SPLITS):
+        raise table.fault(i, cell, "is not train, val, test or empty")
+    parts = np.array([SPLITS.get(cell.lower(), "") for cell in table.cells(i)])
     return {part: torch.from_numpy(np.flatnonzero(parts == part)) for part in ("train", "val", "test")}
 
 
-def _read_nodes(file: File, notes: list[str]) -> dict[str, Any]:
-    """A node file's ids with their lines, and whichever of label, split, name and features it has."""
-    header, body = read_table(file, notes)
-    rows, names, line_of = list(body), [name.lower() for name in header], dict[str, int]()
-    if "id" in names[1:] or names[:1] in (["label"], ["split"]):
-        raise InputError(f"{file}: the first column must hold the ids, but it is {header[0]!r}")
-    for line, cells in rows:
-        if not cells[0]:
-            raise InputError(f"{file}, line {line}: the id is empty")
-        if line_of.setdefault(cells[0], line) != line:
-            raise InputError(f"{file}, line {line}: id {cells[0]!r} is already on line {line_of[cells[0]]}")
-    lines, columns = list(line_of.values()), list(zip(*(cells for _, cells in rows), strict=True))
-    table: dict[str, Any] = {"ids": line_of, "features": {}, "header": header}
-    skipped = []
-    for i, (name, column) in enumerate(zip(names[1:], columns[1:], strict=False), 1):
-        if not any(column):
-            skipped += [name] * bool(name)
-        elif not name or name in names[1:i]:
-            raise InputError(f"{file}: column {i + 1} needs a name of its own in the header")
-        elif name in ("label", "split"):
-            table[name] = (_labels if name == "label" else _split)(file, lines, column)
-        elif name == "name":
-            table[name] = list(column)
-        elif (values := _numbers(file, header[i], lines, column)) is not None:
-            table["features"][name] = values
-        else:
-            skipped.append(name)
-    if skipped:
-        notes.append(f"{file.name}: skipped the columns without numbers: {', '.join(skipped)}")
-    return table
-
-
-def _read_edges(file: File, sources: dict[str, int], targets: dict[str, int], notes: list[str]) -> torch.Tensor:
-    """A relation's edges, each once. Ids that are new are added to `sources` and `targets`."""
-    header, body = read_table(file, notes)
-    if header and (len(header) < 2 or not header[0]):
-        raise InputError(f"{file}: the first two columns must be the source and target ids, each under a name")
-    named = [re.sub(r"[ _]?id$", "", name.lower()) for name in header[:2]]
-    if named != named[::-1] == file.name.lower().removesuffix(".csv").split("__")[::2]:
-        raise InputError(f"{file}: {EXCHANGED}")
-    ends: list[int] = []
-    for line, cells in body:
-        if not (cells[0] and cells[1]):
-            raise InputError(f"{file}, line {line}: an id is empty")
-        ends.append(sources.setdefault(cells[0], len(sources)) << 32 | targets.setdefault(cells[1], len(targets)))
-    if header and header[0] in sources and header[1] in targets:
-        raise InputError(
-            f"{file}: the header is missing: {header[0]!r} and {header[1]!r} in the first row are node ids"
-        )
-    if any(header[2:]):
-        notes.append(f"{file.name}: skipped the columns after the two ids: {', '.join(filter(None, header[2:]))}")
-    keys = torch.tensor(ends, dtype=torch.long).unique()
-    return torch.stack([keys >> 32, keys & 0xFFFFFFFF])
-
-
-def _check_ends(file: File, edges: torch.Tensor, ids: list[list[str]], listed: list[dict[str, int]]) -> None:
-    """Refuse a relation whose two columns are the other way round from its file's name."""
-    for own, other in ((0, 1), (1, 0)):
-        here, there = (
-            [ids[end][i] in listed[own] for i in edges[end, :: edges.shape[1] // 1000 + 1].tolist()]
-            for end in (own, other)
-        )
-        if there and all(there) and not any(here):
-            raise InputError(f"{file}: {EXCHANGED}")
-
-
-def read_csv(files: dict[str, File]) -> HeteroGraph:
-    stems = {name.removesuffix(".csv"): file for name, file in files.items() if name.endswith(".csv")}
-    relations: dict[Any, File] = {tuple(stem.split("__")): file for stem, file in stems.items() if "__" in stem}
+def _tables(files: dict[str, File], notes: list[str]) -> tuple[dict[Any, Table], dict[str, Table]]:
+    """The relations' tables and the types'. Nothing that is named like one may go unread."""
+    stems: dict[str, File] = {}
+    for name, file in files.items():
+        if name.endswith((".csv", ".tsv")) and stems.setdefault(normalize("NFC", name[:-4]), file) is not file:
+            raise InputError(f"{file}: this table is there twice; remove one")
+    relations = {tuple(stem.split("__")): file for stem, file in stems.items() if "__" in stem}
     for relation, file in relations.items():
         if len(relation) != 3 or not all(relation) or "," in "".join(relation):
             raise InputError(f"{file}: a relation's file is named source__relation__target.csv, without commas")
-    types, notes = sorted({t for relation in relations for t in relation[::2]}), list[str]()
-    for stem, file in stems.items():
-        if "__" not in stem and stem not in types:
-            raise InputError(f"{file}: no relation has the node type {stem!r}. The types are {', '.join(types)}")
-    tables = {t: _read_nodes(stems[t], notes) for t in types if t in stems}
-    listed: dict[str, Any] = {t: tables[t]["ids"] if t in tables else {} for t in types}
-    index = {t: {node: i for i, node in enumerate(listed[t])} for t in types}
-    edges = {r: _read_edges(file, index[r[0]], index[r[2]], notes) for r, file in relations.items()}
-    ids = {t: list(index[t]) for t in types}
-    for r, file in relations.items():
-        _check_ends(file, edges[r], [ids[r[0]], ids[r[2]]], [listed[r[0]], listed[r[2]]])
-    for t in types:
-        folded = {normalize("NFKC", node).lower(): node for node in ids[t]}
-        if len(folded) < len(ids[t]):
-            a, b = next((node, twin) for node in ids[t] if (twin := folded[normalize("NFKC", node).lower()]) != node)
-            notes.append(f"type {t}: ids such as {a!r} and {b!r} look alike, but are different nodes")
+    types = sorted({t for relation in relations for t in relation[::2]})
+    for stem in sorted(stem for stem in stems if "__" not in stem and stem not in types):
+        raise InputError(f"{stems[stem]}: no relation has the node type {stem!r}. The types are {', '.join(types)}")
+    for name, file in files.items():
+        stem, _, suffix = name.partition(".")
+        like_table = re.match(r"[^_].*__.+__", stem) or {stem, stem.removesuffix("s")} & set(types)
+        if like_table and not {stem, name[:-4]} & stems.keys() and not NO_TABLE.fullmatch(suffix):
+            raise InputError(f"{file} is named like a table of this dataset, but is no .csv file; save it as one")
+    return {r: Table(file, notes) for r, file in relations.items()}, {
+        t: Table(stems[t], notes) for t in types if t in stems
+    }
 
-    fields: dict[str, Any] = {"x_dict": {}, "columns": {}, "names": {}}
+
+def read_csv(files: dict[str, File], label: str = "", like: Mapping[str, list[str]] | None = None) -> HeteroGraph:
+    """`label` names the target column, as `genre` or `film:genre`. `like` has the columns that a run was trained on."""
+    relations, tables = _tables(files, notes := list[str]())
+    used: dict[str, dict[str, None]] = {t: {} for t in sorted({t for r in relations for t in r[::2]})}
+    ends = {r: _edge_columns(table, r[0], r[2]) for r, table in relations.items()}
+    for r, table in relations.items():
+        for t, i in zip(r[::2], ends[r], strict=True):
+            used[t] |= dict.fromkeys(_checked_ids(table, i))
+        if rest := [h for i, h in enumerate(table.header) if i not in ends[r] and not COUNTER.fullmatch(h)]:
+            notes.append(f"{table.file.name}: skipped the columns beside the two ids: {', '.join(rest)}")
+
+    fields: dict[str, Any] = {"x_dict": {}, "columns": {}, "names": {}, "files": {}}
+    ids, listed = {t: list(used[t]) for t in used}, {t: dict[str, int]() for t in used}
     for t, table in tables.items():
-        if extra := len(index[t]) - len(listed[t]):  # nodes that appear only in edges
-            if table["header"] and table["header"][0] in index[t]:
+        column, rest = _id_column(table, t, used[t])
+        for node, line in zip(_checked_ids(table, column), table.lines, strict=True):
+            if listed[t].setdefault(node, line) != line:
+                raise InputError(f"{table.file}, line {line}: id {node!r} is already on line {listed[t][node]}")
+        if re.fullmatch(r"(grand )?totals?:?", node.lower()) and node not in used[t]:
+            raise InputError(f"{table.file}, line {line}: {node!r} looks like a row of totals; remove it")
+        ids[t] = list(listed[t] | used[t])
+        if extra := len(ids[t]) - len(listed[t]):  # nodes that appear only in edges
+            if canonical(table.titles[column]) in used[t].keys() - listed[t].keys():
                 raise InputError(
-                    f"{stems[t]}: the header is missing: {table['header'][0]!r} in the first row is a node id"
+                    f"{table.file}, line {table.header_line}: the header is missing, for this row is a node"
                 )
-            notes.append(
-                f"{stems[t].name}: {extra:,} more ids appear only in edges, such as {next(reversed(index[t]))!r}"
-            )
-        last = next(reversed(listed[t]), "")
-        if re.fullmatch(r"(grand )?totals?:?", last.lower()) and table["features"]:
-            ends = (e[side] for r, e in edges.items() for side in (0, 1) if r[2 * side] == t)
-            if not any((end == index[t][last]).any() for end in ends):
-                raise InputError(f"{stems[t]}, line {listed[t][last]}: {last!r} looks like a row of totals; remove it")
-        if table["features"]:
-            fields["columns"][t] = sorted(table["features"])
-            x = np.column_stack([table["features"][name] for name in fields["columns"][t]])
+            notes.append(f"{table.file.name}: {extra:,} more ids appear only in edges, such as {ids[t][-1]!r}")
+        role = {table.header[i]: i for i in reversed(rest) if table.columns[i].strip("\0") or like}
+        for i in (
+            i for i in rest if table.columns[i].strip("\0") and (not table.header[i] or role[table.header[i]] != i)
+        ):
+            raise InputError(f"{table.file}, line {table.header_line}: column {i + 1} needs a name of its own")
+        target, split = role.pop(label.lower().removeprefix(f"{t}:") or "label", None), role.pop("split", None)
+        if "name" in role:
+            fields["names"][t] = table.cells(role.pop("name")) + [""] * extra
+        if features := _features(table, sorted(role.values()), None if like is None else like.get(t, []), notes):
+            fields["columns"][t] = sorted(features)
+            x = np.stack([features.pop(name) for name in fields["columns"][t]]).T
             fields["x_dict"][t] = np.pad(x, ((0, extra), (0, 0)), constant_values=np.nan)
-        if "name" in table:
-            fields["names"][t] = table["name"] + [""] * extra
-        if "label" in table:
+        if target is not None and like is None:
             if "target" in fields:
-                raise InputError(f"{stems[t]} and {stems[fields['target']]} both have labels; keep one `label` column")
-            fields |= encode_labels(table["label"] + [[]] * extra) | {"target": t, "split": table.get("split", {})}
-    return HeteroGraph(
-        edge_index_dict=edges,
-        num_nodes={t: len(ids[t]) for t in types},
-        ids=ids,
-        notes=notes,
-        files={r: str(f) for r, f in relations.items()},
-        **fields,
-    )
+                raise InputError(
+                    f"{table.file} and {tables[fields['target']].file} both have labels; use --label {t}:…"
+                )
+            fields |= encode_labels(_labels(table, target, notes) + [[]] * extra)
+            fields |= {"target": t, "split": {} if split is None else _split(table, split)}
+            fields["files"][t] = f"{table.file}, line {table.header_line}, column {table.titles[target]!r}"
+    if label and "target" not in fields and like is None:
+        have = "; ".join(f"{table.file.name} has {', '.join(table.header)}" for table in tables.values())
+        raise InputError(f"--label: no node file has values in a column {label!r}. {have}")
+
+    edges, index = {}, {t: {node: i for i, node in enumerate(ids[t])} for t in ids}
+    for r, table in relations.items():
+        numbers, in_header = [], [canonical(table.titles[i]) in index[t] for t, i in zip(r[::2], ends[r], strict=True)]
+        for t, i in zip(r[::2], ends[r], strict=True):
+            own, title, first = np.array([index[t][node] for node in table.ids(i)]), table.titles[i], table.cells(i)[0]
+            like_an_id = title in listed[t] or _shape(canonical(title)) == _shape(canonical(first))
+            if (all(in_header) or like_an_id) and i not in _naming(table, t, "source", "target", "from", "to"):
+                raise InputError(f"{table.file}, line {table.header_line}: the header is missing: {title!r} is an id")
+            found, every = np.count_nonzero((distinct := np.unique(own)) < len(listed[t])), len(distinct)
+            # A file of labels alone may list few of the nodes.
+            if listed[t] and 2 * found < every and (t in fields["x_dict"] or 2 * found < len(listed[t])):
+                cause = f"is one of {every - found:,} ids, of {every:,}, that {tables[t].file.name} does not list"
+                raise table.fault(
+                    i, ids[t][distinct[-1]], f"{cause}; are the ids spelt alike, and the columns in order?"
+                )
+            numbers.append(torch.from_numpy(own))
+        keys = (numbers[0] << 32 | numbers[1]).unique()
+        edges[r], fields["files"][r] = torch.stack([keys >> 32, keys & 0xFFFFFFFF]), str(table.file)
+    for t in ids:
+        folded = {node.lower(): node for node in ids[t]}
+        for node in [node for node in ids[t] if folded[node.lower()] != node][:1]:
+            notes.append(
+                f"type {t}: ids such as {node!r} and {folded[node.lower()]!r} look alike, but are different nodes"
+            )
+    return HeteroGraph(edge_index_dict=edges, num_nodes={t: len(ids[t]) for t in ids}, ids=ids, notes=notes, **fields)

@@ -15,6 +15,7 @@ from data import NO_EDGES, HeteroGraph, InputError
 from hagnn_tools import fast
 from hagnn_tools.features import model_inputs
 from hagnn_tools.models import Blueprint, Model
+from hagnn_tools.tables import canonical
 
 Outputs = dict[str, tuple[Tensor, Tensor]]  # for each of the task's types, embeddings and class probabilities
 
@@ -62,10 +63,10 @@ def align(graph: HeteroGraph, old: HeteroGraph) -> HeteroGraph:
         raise InputError(f"relation {'__'.join(relation)} is {where}; a run works on the relations it was trained on")
     for t in old.num_nodes:
         number = {node: i for i, node in enumerate(graph.node_ids(t))}
-        if gone := [node for node in old.node_ids(t) if node not in number]:
+        known = [node if node in number else canonical(node) for node in old.node_ids(t)]  # format 1 kept 1.0
+        if gone := [node for node in known if node not in number]:
             raise InputError(f"{len(gone):,} nodes of type {t} are gone, such as {gone[0]!r}; a graph may only grow")
-        order = [number.pop(node) for node in old.node_ids(t)]
-        order += [number[node] for node in sorted(sorted(number), key=len)]
+        order = [number[node] for node in known + sorted(sorted(number.keys() - known), key=len)]
         graph = select(graph, t, torch.tensor(order, dtype=torch.long))
         had, has = (g.columns.get(t) or (g.x_dict[t].shape[1] if t in g.x_dict else 0) for g in (old, graph))
         if had != has:

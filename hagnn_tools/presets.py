@@ -60,11 +60,13 @@ def configure(graph: HeteroGraph, **given: Any) -> Config:
         hint = "".join(f"; did you mean {near}?" for near in get_close_matches(name, names, 1))
         raise InputError(f"{name!r} is no setting of a run{hint}")
     base = Config(**given)
-    if not given.keys() >= set(names[: names.index("plain")]):  # results.json's config has both models' settings
+    if not given.keys() >= {"dataset", "task", "runs", "beta", "fusion"}:  # results.json has both models' settings
         base.check_model()
     task, dataset = base.task, base.dataset.lower()
     if task == "auto":
         task = "link" if base.link or (graph.link and not graph.target) else "classify"
+    if base.label and (task == "link" or not graph.files):
+        raise InputError("--label names the column to classify in CSV files, so it would change nothing here")
     if base.link and task != "link":
         raise InputError(f"--link does not go with --task {task}")
     if task == "inductive" and base.model != "msgcn":

@@ -26,6 +26,7 @@ class Config:
     model: str = option("hagnn", "what to run", "the model", "hagnn", "msgcn")
     dataset: str = option("toy", "what to run", "a name (see below), or the path of a folder or zip")
     task: str = option("auto", "what to run", "auto takes what the dataset holds", "auto", *TASKS)
+    label: str = option("", "what to run", "the CSV column to predict, such as genre or film:genre, if not `label`")
     link: str = option("", "what to run", "the relation to predict, such as writes or author__writes__paper")
     preset: str = option("tuned", "what to run", "small and quick, or the authors' settings", "tuned", "paper")
     seed: int = option(0, "what to run", "the first seed", 0, 2**31)

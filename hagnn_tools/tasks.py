@@ -1,5 +1,6 @@
 """What a model is trained for: the graph it may see, its loss, and how it is scored."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +21,7 @@ class Classification:
     score = "micro_f1"
 
     def __init__(self, graph: HeteroGraph, config: Config) -> None:
+        refuse_measurements(graph)
         self.graph, self.grown, self.seed = split_nodes(graph, config.seed), None, config.seed
         if config.task == "inductive":
             self.graph, self.grown = hide_half(self.graph, config.seed)
@@ -44,6 +46,18 @@ class Classification:
         if not self.grown:
             scores |= metrics.clustering_scores(graph.first_label[nodes].numpy(), z, len(graph.classes), self.seed)
         return scores
+
+
+def refuse_measurements(graph: HeteroGraph) -> None:
+    """Classes repeat, and many numbered ones count up from 0 or 1. Prices, years and names do not."""
+    classes, rare = graph.classes, graph.y.dim() == 1 and int(graph.labelled.sum()) < 3 * len(graph.classes)
+    numbers = all(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", c) for c in classes)
+    counted = {"0", "1"} & set(classes) and all(c.isdecimal() and int(c) < 2 * len(classes) for c in classes)
+    if graph.target in graph.files and len(classes) > 12 and (rare or (numbers and not counted)):
+        raise InputError(
+            f"{graph.files[graph.target]}: {len(classes):,} different labels, such as {classes[-1][:40]!r}, look like "
+            "measurements or names. Group them into classes, as pandas.cut does; if they are classes, give them words"
+        )
 
 
 def hide_half(graph: HeteroGraph, seed: int) -> tuple[HeteroGraph, HeteroGraph]:
