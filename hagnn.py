@@ -21,7 +21,9 @@ from torch import Tensor, nn
 
 import graph_ops as ops
 
-Metapath = tuple[str, ...]  # Def. 2: node types, such as ("author", "paper", "author")
+# Def. 2: the types on the way, such as ("user", "item", "user"). A step takes every relation between
+# its two types, unless it names one, as in ("user", ("likes", "item"), ("likes", "user")).
+Metapath = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -66,23 +68,26 @@ def select_types(num_nodes: Mapping[str, int], metapaths: Sequence[Metapath]) ->
     return {t: paths for t, paths in closed.items() if paths}
 
 
-def steps(path: Metapath, edge_index_dict: ops.Edges) -> list[tuple[str, str]]:
-    """A meta-path's steps, each from one type to the next. A faulty path raises a ValueError."""
-    if isinstance(path, str) or len(path) < 2 or path[0] != path[-1]:
+def steps(path: Metapath, edge_index_dict: ops.Edges) -> list[tuple[str, str, str]]:
+    """A meta-path as (type, relation, next type), with "" for any relation. A faulty path raises a ValueError."""
+    stops = [("", stop) if isinstance(stop, str) else stop for stop in path]
+    if isinstance(path, str) or len(path) < 2 or path[0] != stops[-1][1]:
         raise ValueError(f"meta-path {path!r} must be a closed tuple of types, such as ('author', 'paper', 'author')")
-    for s, t in pairwise(path):
-        if not any({s, t} == {source, target} for source, _, target in edge_index_dict):
-            raise ValueError(f"meta-path {path!r} does not compose: no relation joins {s} and {t}")
-    return list(pairwise(path))
+    for (_, s), (r, t) in pairwise(stops):
+        if not any({s, t} == {source, target} and r in ("", name) for source, name, target in edge_index_dict):
+            raise ValueError(
+                f"meta-path {path!r} does not compose: no relation {r + ' ' if r else ''}joins {s} and {t}"
+            )
+    return [(s, r, t) for (_, s), (r, t) in pairwise(stops)]
 
 
-def adjacency(edge_index_dict: ops.Edges, num_nodes: Mapping[str, int], s: str, t: str) -> Tensor:
-    """Def. 1: A[v, u] = 1 if a relation joins v of type s and u of type t, either way round."""
+def adjacency(edge_index_dict: ops.Edges, num_nodes: Mapping[str, int], s: str, r: str, t: str) -> Tensor:
+    """Def. 1: A[v, u] = 1 if the relation r joins v of type s and u of type t, either way round."""
     edges = [torch.zeros(2, 0)]
-    for (source, _, target), index in edge_index_dict.items():
-        if (source, target) == (s, t):
+    for (source, name, target), index in edge_index_dict.items():
+        if r in ("", name) and (source, target) == (s, t):
             edges.append(index)
-        if (source, target) == (t, s):
+        if r in ("", name) and (source, target) == (t, s):
             edges.append(torch.as_tensor(index).flip(0))
     return ops.binary(edges, num_nodes[s], num_nodes[t])
 

@@ -6,25 +6,29 @@ from pathlib import Path
 
 from data import HeteroGraph, InputError
 from hagnn_tools import catalog, explain, grown, predictions, run_files
-from hagnn_tools.report import NEW_NODES
+from hagnn_tools.report import new_nodes_line
 from hagnn_tools.settings import AFTER_TRAINING, Parser
 from hagnn_tools.shell import Progress, run_command
 from trained_run import Run
 
 
 def explanation(run: Run, graph: HeteroGraph, name: str) -> Iterator[str]:
-    t, i = explain.find_node(graph, run.blueprint.types[0], name)
-    own_id = graph.node_ids(t)[i]
+    head, tail = run.blueprint.types[0], run.blueprint.types[-1]
+    t, i = explain.find_node(graph, head, name)
     yield explain.node_names(graph, t)[i]
-    for node, prediction, confidence in run.predictions(graph) if t == run.blueprint.types[0] else ():
-        if node == own_id:
-            yield f"prediction: {prediction or '(no label)'}, confidence {confidence:.4f}"
+    table = run.table(graph, run.outputs(graph), heads=slice(i, i + 1))[1:] if t == head else []
+    rows = [row for row in table if row[0] == graph.node_ids(t)[i]]
+    yield from (f"prediction: {row[1] or '(no label)'}, confidence {row[2]:.4f}" for row in rows)
+    best = graph.node_ids(tail).index(rows[0][1]) if rows and run.config.task == "link" else 0
     if run.samples_new_nodes(graph):
         if i >= run.graph.num_nodes[t]:
             yield from explain.new_node(run.blueprint, run.important, graph, t, i)
             return
         graph = grown.known_part(graph, run.graph)
-    yield from explain.weights(run.model_on(graph), graph, t, i)
+    model = run.model_on(graph)
+    if rows and best < graph.num_nodes[tail]:
+        yield from explain.moves(run.blueprint, model, graph, i, best)
+    yield from explain.weights(model, graph, t, i)
 
 
 def command(arguments: Sequence[str] | None = None) -> None:
@@ -32,7 +36,7 @@ def command(arguments: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="the --out folder of a training run")
     add("--dataset", metavar="PATH", help="a grown graph (default: the graph that the run holds)")
-    add("--explain", metavar="ID", help="say what this node's prediction rests on; TYPE:ID for any type")
+    add("--explain", metavar="NODE", help="say what this node's prediction rests on: an id, a name, or TYPE:ID")
     add("--out", type=Path, metavar="DIR", help="write predictions and embeddings here, not to the screen")
     add("--overwrite", action="store_true", help="replace the predictions that are in --out")
     parser.add_settings(*AFTER_TRAINING)
@@ -53,9 +57,9 @@ def command(arguments: Sequence[str] | None = None) -> None:
         with run_files.claim(out, names := ("predictions.csv", "embeddings.npz"), overwrite):
             run_files.write(out, run.files(*names, graph=graph))
     else:
-        print(predictions.as_csv(run.predictions(graph)), end="")
+        print(predictions.as_csv(run.table(graph, run.outputs(graph))), end="")
     if run.new_nodes:
-        progress.say(NEW_NODES.format(**run.new_nodes))
+        progress.say(new_nodes_line(run.new_nodes))
 
 
 def main() -> int:

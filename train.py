@@ -23,7 +23,7 @@ from trained_run import Run
 def fit(model: Model, task: Task, config: Config, progress: Progress) -> dict[str, Any]:
     """Train until validation stops improving, and keep the best weights."""
     optimizer = torch.optim.Adam(model.parameters(), lr=config.lr, weight_decay=config.weight_decay, fused=True)
-    average, history = RunningAverage(model, config.average), History(config, task.score, progress)
+    average, history = RunningAverage(model, config.average), History(config, progress)
     with history.until_ctrl_c():
         for _ in range(config.epochs):
             model.train()
@@ -62,7 +62,7 @@ def train_once(graph: HeteroGraph, config: Config, progress: Progress, keep: boo
                 k, run.important = grown.find_important_nodes(blueprint, run.known)
                 facts["important_nodes"] = {"k": k, "count": len(run.important)}
         with torch.no_grad():
-            facts["test"] = task.test(model, run.outputs())
+            facts.update(task.test(model, run.outputs))
     except KeyboardInterrupt:  # the trained model is still worth keeping
         facts["interrupted"] = True
     if run.new_nodes:
@@ -75,12 +75,11 @@ def train_seeds(
     graph: HeteroGraph, config: Config, progress: Progress, show: Callable[[Iterable[str]], None], keep: bool
 ) -> tuple[Run | None, dict[str, Any]]:
     """Train every seed. Returns the run with the best validation score, if it is to be kept, and results.json."""
-    config, best, reports = checked(config, progress.say), None, list[dict[str, Any]]()
-    score, stopped = "roc_auc" if config.task == "link" else "micro_f1", False
+    config, best, reports, stopped = checked(config, progress.say), None, list[dict[str, Any]](), False
     try:
         for seed in range(config.seed, config.seed + config.runs):
             run = train_once(graph, replace(config, seed=seed), progress, keep)
-            if keep and (best is None or run.report["val"][score] > best.report["val"][score]):
+            if keep and (best is None or run.report["val"][config.score] > best.report["val"][config.score]):
                 best = run
             reports.append(run.report)
             del run  # or its fused graphs would stay while the next are built

@@ -12,7 +12,6 @@ from typing import IO, Any
 
 from torch import Tensor
 
-import graph_ops as ops
 from data import NO_NODES, HeteroGraph, InputError
 from hagnn_tools import grown, predictions, run_files
 from hagnn_tools.grown import Outputs
@@ -73,25 +72,29 @@ class Run:
         else:
             vectors = grown.vectors(self.model_on(graph), old, grown.nodes_of(graph, list(sizes)))
             rows = dict(zip(sizes, vectors.split(list(sizes.values())), strict=True))
-        if count := sum(n - old.num_nodes[t] for t, n in sizes.items()):
-            seconds = time.perf_counter() - start
-            alone = sum(int(ops.row_sums(grown.known_neighbors(graph, old, t)).eq(0).sum()) for t in sizes)
-            self.new_nodes = {"count": count, "without_known_neighbor": alone, "seconds": seconds}
+        if graph.num_nodes != old.num_nodes:
+            self.new_nodes = {"seconds": time.perf_counter() - start, **grown.count_new(self.blueprint, graph)}
         classes = max(1, len(old.classes))
         return {t: (x[:, :-classes], x[:, -classes:]) for t, x in rows.items()}
 
-    def predictions(self, graph: HeteroGraph | None = None) -> list[predictions.Row]:
+    def table(self, graph: HeteroGraph, outputs: Outputs, heads: slice = slice(None)) -> list[predictions.Row]:
+        """The rows of predictions.csv, with its header."""
+        if self.config.task != "link":
+            labelled = graph if graph is self.grown else self.graph
+            return list(predictions.class_rows(graph, labelled, outputs[labelled.target][1]))
+        z_head, z_tail = (outputs[t][0] for t in self.blueprint.types)
+        z_head, scale = z_head @ self.weights["decoder.W_r"].cpu(), self.report.get("calibration", [1.0, 0.0])
+        return list(predictions.link_rows(graph, self.graph, z_head, z_tail, scale, heads))
+
+    def predictions(self, graph: HeteroGraph | None = None) -> list[tuple[str, str, float]]:
         """(id, prediction, confidence) for each target node, or for each head's best new links."""
         graph = graph or self.grown or self.graph
-        return list(predictions.rows(self.blueprint, self.weights, graph, self.outputs(graph)))
+        return [row[:3] for row in self.table(graph, self.outputs(graph))[1:]]
 
     def files(self, *names: str, graph: HeteroGraph | None = None) -> run_files.Writers:
         """What writes each of these files."""
         graph = graph or self.grown or self.graph
         outputs = cache(partial(self.outputs, graph))
-
-        def table(file: IO[bytes]) -> None:
-            file.write(predictions.as_csv(predictions.rows(self.blueprint, self.weights, graph, outputs())).encode())
 
         def model(file: IO[bytes]) -> None:
             text: dict[str, Any] = {"config": asdict(self.config), "report": self.report}
@@ -101,7 +104,7 @@ class Run:
 
         writers: run_files.Writers = {
             "model.pt": model,
-            "predictions.csv": table,
+            "predictions.csv": lambda file: file.write(predictions.as_csv(self.table(graph, outputs())).encode()),
             "embeddings.npz": lambda file: predictions.write_embeddings(file, self.blueprint.types, graph, outputs()),
             "results.json": lambda file: file.write(json.dumps(self.results, indent=1).encode()),
         }
@@ -123,7 +126,8 @@ class Run:
         saved = run_files.read_model(Path(folder))
         config = checked(Config(**{**saved["config"], "device": "auto", **changes}), Progress().say)
         groups = [[tuple(relation) for relation in group] for group in saved["groups"]]
-        blueprint = Blueprint(config, saved["graph"], [tuple(path) for path in saved["metapaths"]], groups)
+        paths = [tuple(x if isinstance(x, str) else tuple(x) for x in path) for path in saved["metapaths"]]
+        blueprint = Blueprint(config, saved["graph"], paths, groups)
         run = Run(blueprint, saved["weights"], saved["report"], saved["grown"], saved["known"], saved["important"])
         run.known = None if config.plain else run.known  # the model files may have been edited since
         run.results = summarize(config, [run.report])

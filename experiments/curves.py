@@ -23,7 +23,7 @@ def command() -> None:
         runs, config = results["runs"], results["config"]
     except (ValueError, LookupError, TypeError):
         raise InputError(f"{folder / 'results.json'} is not a training run's") from None
-    score = "roc_auc" if config["task"] == "link" else "micro_f1"
+    score = list(runs[0]["history"][0])[-1].removeprefix("val_")
     with picture(folder / "curves.png", 2) as (left, right):
         for i, run in enumerate(runs):
             epochs, color = range(1, len(run["history"]) + 1), COLORS[i % len(COLORS)]

@@ -32,7 +32,7 @@ STEPS, WIDTH = 4, 64
 def means_along_paths(graph: HeteroGraph) -> dict[hagnn.Metapath, SumOfProducts]:
     """For every path of up to STEPS steps from the target type, the matrix that averages over its ends."""
     counter = PathCounter(graph.edge_index_dict, graph.num_nodes)
-    adjacency = {step: counter.matrix(step) for step in metapaths.schema(graph)}
+    adjacency = {(s, t): counter.matrix((s, r, t)) for s, r, t in metapaths.schema(graph) if not r}
     mean = {pair: sp.diags_array(1 / A.sum(1).clip(min=1), format="csr") @ A for pair, A in adjacency.items()}
     paths: list[hagnn.Metapath] = [(graph.target,)]
     for path in paths:

@@ -1,6 +1,7 @@
 """`predict.py --explain`: what one node's prediction rests on."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,30 @@ import graph_ops as ops
 import hagnn
 import msgcn
 from data import HeteroGraph, InputError
+from hagnn_tools.features import feature_names
 from hagnn_tools.grown import known_neighbors
 from hagnn_tools.kernels import Blocks
+from hagnn_tools.matrices import undirected
 from hagnn_tools.models import Blueprint, Encoder, LinkModel
 
 SHOWN = 10  # neighbours in a table
 
 
 def find_node(graph: HeteroGraph, first_type: str, name: str) -> tuple[str, int]:
-    """The type and index of `ID` or `TYPE:ID`."""
+    """The type and index of the node with this id, or else this name. `TYPE:` may stand before either."""
     kind, _, rest = name.partition(":")
     named = [(t, rest) for t in graph.num_nodes if t.lower() == kind.lower()]
-    for t, node in [(first_type, name), *named, *((t, name) for t in graph.num_nodes)]:
+    tries = [(first_type, name), *named, *((t, name) for t in graph.num_nodes)]
+    for t, node in tries:
         if node in (ids := graph.node_ids(t)):
             return t, ids.index(node)
-    raise InputError(f"--explain: no node has the id {name!r}")
+    for t, node in tries:
+        fits = [i for i, own in enumerate(graph.names.get(t, ())) if own and own.casefold() == node.casefold()]
+        if len(fits) == 1:
+            return t, fits[0]
+        if fits:
+            raise InputError(f"--explain: {node!r} is the name of {', '.join(graph.node_ids(t)[i] for i in fits[:9])}")
+    raise InputError(f"--explain: no node has the id or name {name!r}")
 
 
 def node_names(graph: HeteroGraph, *types: str) -> list[str]:
@@ -36,10 +46,10 @@ def node_names(graph: HeteroGraph, *types: str) -> list[str]:
     ]
 
 
-def strongest(names: Sequence[str], neighbors: Any, columns: dict[str, Any]) -> Iterator[str]:
-    """A table of the neighbours with the largest values in the first column."""
-    order = np.argsort(-np.asarray(next(iter(columns.values()))), kind="stable")
-    yield "".join(f"{title:>10}" for title in columns) + f"  neighbour ({min(SHOWN, len(order))} of {len(order):,})"
+def strongest(names: Sequence[str], neighbors: Any, columns: dict[str, Any], of: str = "neighbour") -> Iterator[str]:
+    """A table of the neighbours with the largest sizes in the first column."""
+    order = np.argsort(-np.abs(next(iter(columns.values())).numpy()), kind="stable")
+    yield "".join(f"{title:>10}" for title in columns) + f"  {of} ({min(SHOWN, len(order))} of {len(order):,})"
     for i in order[:SHOWN]:
         values = (column[i].item() for column in columns.values())
         yield "".join(f"{x:10.4f}" if isinstance(x, float) else f"{x:10,}" for x in values) + f"  {names[neighbors[i]]}"
@@ -97,3 +107,41 @@ def new_node(blueprint: Blueprint, important: torch.Tensor, graph: HeteroGraph, 
     yield from strongest(
         node_names(old), neighbors, {"weight": torch.where(torch.isin(neighbors, important), config.w1, 1.0)}
     )
+
+
+def moves(blueprint: Blueprint, model: Encoder | LinkModel, graph: HeteroGraph, i: int, tail: int) -> Iterator[str]:
+    """Gradient × input: how far each node's vector and each column moved node i's prediction, or its link to `tail`."""
+    old, t = blueprint.graph, blueprint.types[0]
+    encoder, v = model.encoder if isinstance(model, LinkModel) else model, model.nodes[t][i]
+    parts, h = encoder.projections if isinstance(encoder, hagnn.HAGNN) else encoder.content, dict[str, Any]()
+    with ExitStack() as hooks:
+        for s in graph.num_nodes:
+            hooks.enter_context(parts[s].register_forward_hook(lambda _, __, out, s=s: h.setdefault(s, 1 * out)))
+        logits = model(torch.stack([v, model.nodes[blueprint.types[-1]][tail]]))[0]
+    if isinstance(model, LinkModel):
+        margin, goal = logits, "the first link"
+    else:
+        first, second = logits.topk(2).indices.tolist()
+        margin, goal = logits[first] - logits[second] * (old.y.dim() == 1), old.classes[first]
+        p = logits.softmax(0) if old.y.dim() == 1 else logits.sigmoid()
+        yield f"runner-up: {old.classes[second]}, probability {p[second].item():.4f}"
+    gradients = torch.autograd.grad(margin, [*h.values(), *(parts[s].W for s in h)], materialize_grads=True)
+    by_node = dict(zip(h, gradients, strict=False))
+    effect, names = torch.cat([(by_node[s] * h[s]).sum(1) for s in graph.num_nodes]).detach().cpu(), node_names(graph)
+    known = old.labelled.nonzero()[:, 0]
+    for node, row in zip(known.tolist(), old.label_rows(known), strict=True):
+        names[model.nodes[old.target][node]] += f", labelled {'|'.join(old.classes[c] for c in row.nonzero()[:, 0])}"
+    near = torch.zeros(len(effect), dtype=torch.bool)
+    near[undirected(graph)[[int(v)]].indices], near[v] = True, True
+    names[v] += " (itself)"
+    yield f"\nWhat speaks for (+) and against (−) {goal}, in logits:"
+    for title, nodes in (
+        ("neighbour", near.nonzero()[:, 0]),
+        ("node further away", (~near & (effect != 0)).nonzero()[:, 0]),
+    ):
+        yield from strongest(names, nodes, {"effect": effect[nodes]}, title) if len(nodes) else ()
+    for s, gradient in zip(h, gradients[len(h) :], strict=True):
+        if columns := feature_names(old, s, blueprint.config):
+            # A row of W belongs to one column, so its gradient × input sums that column over all nodes.
+            by_column = (gradient * parts[s].W).sum(1).detach().cpu()
+            yield from strongest(columns, range(len(columns)), {"effect": by_column}, f"column of {s}")

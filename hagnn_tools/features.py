@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import msgcn
-from data import HeteroGraph, InputError
+from data import HeteroGraph
 from hagnn_tools.settings import Config
 
 RARE = 0.2  # a column with a smaller share of non-zero cells is not centred
@@ -67,21 +67,32 @@ def scaled(x: Any, known: Any, config: Config) -> Any:
     return x
 
 
+def reads_features(graph: HeteroGraph, t: str, config: Config) -> bool:
+    return t in graph.x_dict and (config.features == "given" or (config.features == "target" and t == graph.target))
+
+
+def feature_names(graph: HeteroGraph, t: str, config: Config) -> list[str]:
+    """The names of the columns that a model reads for type t."""
+    if not reads_features(graph, t, config):
+        return []
+    every = range(graph.x_dict[t].shape[1])
+    return [
+        str(graph.columns.get(t, every)[j]) for j in (varying(graph.x_dict[t]) if config.scale == "standard" else every)
+    ]
+
+
 def model_inputs(graph: HeteroGraph, trained_on: HeteroGraph, config: Config) -> dict[str, Any]:
     """The model's x_dict for `graph`, which starts with the nodes of `trained_on`."""
     x_dict = {}
     for i, (t, n) in enumerate(graph.num_nodes.items()):
         known = trained_on.num_nodes[t]
-        read = t in trained_on.x_dict and config.features in ("given", "target" * (t == trained_on.target))
-        if read and (x := scaled(graph.x_dict[t], trained_on.x_dict[t], config)) is not None:
+        if (
+            reads_features(trained_on, t, config)
+            and (x := scaled(graph.x_dict[t], trained_on.x_dict[t], config)) is not None
+        ):
             x_dict[t] = x
         elif config.model == "msgcn" and config.features != "ids":  # a new node gets the mean of random content, 0
             x_dict[t] = F.pad(msgcn.random_content(known, (config.seed, i)), (0, 0, 0, n - known))
-        elif config.model == "msgcn":
+        elif config.model == "msgcn" or n > known:  # a vector is learned for each known node, and a new one gets 0
             x_dict[t] = sp.eye_array(n, known, dtype=np.float32, format="csr")
-        elif n > known:
-            raise InputError(
-                f"HAGNN learnt a vector for each {t}, so it cannot embed the {n - known:,} new ones, such as "
-                f"{graph.node_ids(t)[known]!r}. Train again on the grown graph, or use --model msgcn"
-            )
     return x_dict

@@ -13,7 +13,7 @@ import graph_ops as ops
 import msgcn
 from data import NO_EDGES, HeteroGraph, InputError
 from hagnn_tools import fast
-from hagnn_tools.features import model_inputs
+from hagnn_tools.features import model_inputs, reads_features
 from hagnn_tools.models import Blueprint, Model
 from hagnn_tools.tables import canonical
 
@@ -100,6 +100,15 @@ def known_neighbors(graph: HeteroGraph, old: HeteroGraph, t: str) -> Tensor:
                 keep = (v >= known[t]) & (u < known[other])
                 edges.append(torch.stack([v[keep] - known[t], numbers[other][u[keep]]]))
     return ops.binary(edges, graph.num_nodes[t] - known[t], sum(known.values()))
+
+
+def count_new(blueprint: Blueprint, graph: HeteroGraph) -> dict[str, int]:
+    """The new nodes of the task's types, those of them with no known neighbour, and all new ones without features."""
+    old, types = blueprint.graph, set(blueprint.types)
+    new = {t: n - old.num_nodes[t] for t, n in graph.num_nodes.items()}
+    alone = sum(int(ops.row_sums(known_neighbors(graph, old, t)).eq(0).sum()) for t in types)
+    neutral = sum(n for t, n in new.items() if not reads_features(old, t, blueprint.config))
+    return {"count": sum(new[t] for t in types), "without_known_neighbor": alone, "neutral": neutral}
 
 
 def known_part(graph: HeteroGraph, old: HeteroGraph) -> HeteroGraph:

@@ -1,18 +1,22 @@
 """Link prediction under HGB's protocol: which links are held out, the non-links, the loss and the scores."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import graph_ops as ops
 import hagnn
 from data import NO_EDGES, HeteroGraph, InputError, Relation
-from hagnn_tools import metrics
+from hagnn_tools import metrics, ranking
 from hagnn_tools.grown import Outputs, nodes_of
-from hagnn_tools.matrices import SumOfProducts, joined, undirected
+from hagnn_tools.matrices import SumOfProducts, joined, matmul, to_scipy, undirected
 from hagnn_tools.models import LinkModel, Model, pick_device
 from hagnn_tools.settings import Config
 
@@ -61,7 +65,8 @@ class NonLinks:
 class LinkPrediction:
     """Predict one relation's links under HGB's protocol. Pairs are (2, P): heads and tails."""
 
-    score, grown = "roc_auc", None
+    grown = None
+    PAIRS = 2**23  # scores in a training step or a validation pass that reads all tails; past it, a sample
     BATCH = 2**18  # positives in a training step; a larger relation is sampled afresh each epoch
 
     def __init__(self, graph: HeteroGraph, config: Config) -> None:
@@ -98,8 +103,12 @@ class LinkPrediction:
         heads = rng.choice(self.train[0].numpy(), min(32 * self.train.shape[1], 2**22) if self.near_share else 0)
         self.near = non_links.near(heads, rng).to(device)
         self.taken = self._keys(torch.from_numpy(np.stack(non_links.taken.nonzero())).long()).unique().to(device)
-        self.links, self.nodes = self.train.to(device), nodes_of(graph, [self.head, self.tail]).to(device)
-        self.val_pairs = self.val.to(device)
+        self.links = torch.from_numpy(np.stack(self._matrix(self.train).nonzero())).long().to(device)
+        self.nodes = nodes_of(graph, [self.head, self.tail]).to(device)
+        self.val_pairs, self.config, self.known = self.val.to(device), config, non_links.taken
+        self.val_links, self.test_links = self._matrix(val), self._matrix(test)
+        # With all pairs in the loss, a logit of 0 stands for the average pair, which is rarely a link.
+        self.prior = math.log(self.train.shape[1] / math.prod(self.known.shape)) * (config.negatives == "all")
 
     def _keys(self, pairs: Tensor) -> Tensor:
         """One number for each pair; within one type, the same for both directions."""
@@ -122,10 +131,14 @@ class LinkPrediction:
                 edge_index_dict[relation] = edges[:, ~torch.isin(keys, self._keys(pairs))]
         return replace(graph, edge_index_dict=edge_index_dict)
 
-    def _logits(self, model: Model, pairs: Tensor) -> Tensor:
+    def _matrix(self, links: Tensor) -> sp.csr_array:
+        A = hagnn.adjacency({(self.head, "", self.tail): links}, self.graph.num_nodes, self.head, "", self.tail)
+        return to_scipy(A, bool)
+
+    def _embed(self, model: Model) -> tuple[hagnn.LinkDecoder, Tensor, Tensor]:
         assert isinstance(model, LinkModel)
         z = model.embed(self.nodes)
-        return model.decoder(z[: self.graph.num_nodes[self.head]], z[-self.tails :], pairs[:2])
+        return model.decoder, z[: self.graph.num_nodes[self.head]], z[-self.tails :]
 
     def _draw(self, below: int, count: int) -> Tensor:
         return torch.randint(below, (count,), generator=self.generator, device=self.links.device)
@@ -143,20 +156,49 @@ class LinkPrediction:
         return _labelled(links, torch.cat([near_pairs, uniform[:, free]], 1))
 
     def loss(self, model: Model) -> Tensor:
-        pairs = self.training_pairs()
-        return hagnn.link_loss(self._logits(model, pairs), pairs[2])
+        decoder, z_head, z_tail = self._embed(model)
+        if self.config.negatives == "one":
+            pairs = self.training_pairs()
+            return hagnn.link_loss(decoder(z_head, z_tail, pairs[:2]), pairs[2])
+        # Eq. 16 over all pairs, per link. It is the loss as if none were a link, less each link's logit.
+        count = max(64, self.PAIRS // len(z_head))
+        some = z_tail.index_select(0, self._draw(self.tails, count)) if count < self.tails else z_tail
+        as_if_none = F.softplus(matmul(z_head @ decoder.W_r, some.T) + self.prior).sum() * self.tails / len(some)
+        return as_if_none / self.links.shape[1] - (decoder(z_head, z_tail, self.links) + self.prior).mean()
+
+    def _ranked(self, z: Any, heads: np.ndarray, known: sp.csr_array, pairs: int) -> tuple[Tensor, Tensor, np.ndarray]:
+        """The best tails of as many of these heads as give so many pairs, and those heads."""
+        heads = np.random.default_rng(0).permutation(heads)[: max(256, pairs // self.tails)]
+        return *ranking.best_tails(z[1][heads] @ z[0].W_r, z[2], known[heads]), heads
+
+    def _recall(self, z: Any, truth: sp.csr_array, known: sp.csr_array, pairs: int) -> float:
+        best, tails, heads = self._ranked(z, np.flatnonzero(np.diff(truth.indptr)), known, pairs)
+        return ranking.recall(best, tails, truth[heads])
+
+    def _scores(self, z: Any, pairs: Tensor) -> tuple[float, metrics.Scores]:
+        logits = z[0](z[1], z[2], pairs[:2])
+        (heads, _, y), score = pairs.cpu().numpy(), logits.nan_to_num(0).cpu().numpy()
+        scores = {"roc_auc": metrics.roc_auc(y, score), "mrr": metrics.mrr(heads, y, score)}
+        return float(hagnn.link_loss(logits, pairs[2])), scores
 
     def validate(self, model: Model) -> tuple[float, metrics.Scores]:
-        logits = self._logits(model, self.val_pairs)
-        return float(hagnn.link_loss(logits, self.val_pairs[2])), _scores(self.val, logits)
+        loss, scores = self._scores(z := self._embed(model), self.val_pairs)
+        if self.config.stop_on == "recall":
+            scores["recall_at_10"] = self._recall(z, self.val_links, self.known, 4 * self.PAIRS)
+        return loss, scores
 
-    def test(self, model: Model, outputs: Outputs) -> metrics.Scores:
-        return _scores(self.pairs, self._logits(model, self.pairs.to(self.links.device)))
-
-
-def _scores(pairs: Tensor, logits: Tensor) -> metrics.Scores:
-    (heads, _, y), score = pairs.numpy(), logits.nan_to_num(0).cpu().numpy()
-    return {"roc_auc": metrics.roc_auc(y, score), "mrr": metrics.mrr(heads, y, score)}
+    def test(self, model: Model, outputs: Callable[[], Outputs]) -> dict[str, Any]:
+        """The test scores, beside those of ranking the tails by their training links, and the confidence's scale."""
+        z, scores = self._embed(model), {}
+        degree = torch.from_numpy(self._matrix(self.train).sum(0)).to(z[2])[:, None]
+        popular = hagnn.LinkDecoder(1).to(degree), torch.ones_like(z[1][:, :1]), degree
+        for name, vectors in (("model", z), ("popularity", popular)):
+            recall = self._recall(vectors, self.test_links, self.known + self.val_links, 16 * self.PAIRS)
+            scores[name] = self._scores(vectors, self.pairs.to(degree.device))[1] | {"recall_at_10": recall}
+        best, tails, heads = self._ranked(z, np.arange(len(z[1])), self.known, 4 * self.PAIRS)
+        hit = ranking.hits(best, tails, self.val_links[heads])
+        calibration = ranking.calibrate(best[best.isfinite()], hit[best.isfinite()])
+        return {"test": scores.pop("model"), "baselines": scores, "calibration": calibration}
 
 
 def _labelled(positives: Tensor, negatives: Tensor) -> Tensor:

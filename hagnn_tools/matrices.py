@@ -32,7 +32,7 @@ def undirected(graph: HeteroGraph) -> sp.csr_array:
 
 def joined(graph: HeteroGraph, head: str, tail: str) -> sp.csr_array:
     """The pairs that cannot be new links: those that any relation joins, and each node with itself."""
-    A = hagnn.adjacency(graph.edge_index_dict, graph.num_nodes, head, tail)
+    A = hagnn.adjacency(graph.edge_index_dict, graph.num_nodes, head, "", tail)
     return to_scipy(ops.with_self_loops(A) if head == tail else A, bool)
 
 

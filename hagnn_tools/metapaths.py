@@ -7,63 +7,61 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import combinations, pairwise
+from itertools import combinations, islice
 from pathlib import Path
 
 import numpy as np
 import scipy.sparse as sp
 
 from data import HeteroGraph, InputError
-from hagnn import Metapath, large_types, select_types
+from hagnn import Metapath, large_types, select_types, steps
 from hagnn_tools.matrices import PathCounter, SumOfProducts
+from msgcn import edge_types
 
 EDGE_BUDGET = 12_000_000  # fused edges that `choose` may spend on all types
 CANDIDATES = 40  # paths tried for each type
 SPARSE = 30  # a path with fewer neighbours a node is strong, one with more is weak
-NEARLY_ALL, REDUNDANT = 0.6, 0.6  # shares of all pairs, and of shared edges (Def. 5)
+CHEAP = 5  # a path with more times the graph's own edges must show its worth on the labels
+NEARLY_ALL, REDUNDANT = 0.45, 0.6  # shares of all pairs among the nodes it reaches, and of shared edges (Def. 5)
 BYTES_PER_EDGE, PLAIN_BYTES_PER_EDGE = 40, 250  # at the peak of a run, on each path
 
 
 def spell(paths: Sequence[Metapath]) -> str:
     """The list in the form that `parse` takes back."""
-    return ",".join(map("-".join, paths)) or "none"
-
-
-def schema(graph: HeteroGraph) -> list[tuple[str, str]]:
-    """The steps that a meta-path can take."""
-    return sorted({step for s, _, t in graph.edge_index_dict for step in ((s, t), (t, s))})
+    return ",".join("-".join(x if isinstance(x, str) else ":".join(x) for x in path) for path in paths) or "none"
 
 
 def parse(text: str, graph: HeteroGraph, letters: str = "") -> list[Metapath]:
-    """Read `AMA,KMK` or `actor-movie-actor`. `letters` are a paper's own initials, type by type."""
-    num_nodes = graph.num_nodes
-    names = {t.lower(): t for t in sorted(num_nodes, key=len, reverse=True)}
-    name, paths = "|".join(map(re.escape, names)), []
-
-    initials = letters.lower().split()
-    initial = "|".join([*sorted(initials, key=len, reverse=True), "."])
+    """Read `AMA`, `actor-movie-actor` or `user-likes:item-likes:user`. `letters` are a paper's initials for the types."""
+    types = {t.lower(): t for t in sorted(graph.num_nodes, key=len, reverse=True)}
+    relations = {r.lower(): r for _, r, _ in sorted(graph.edge_index_dict, key=lambda r: -len(r[1]))}
+    any_type, any_relation = ("|".join(map(re.escape, names)) for names in (types, relations))
+    initials, paths = dict(zip(letters.lower().split(), graph.num_nodes, strict=False)), list[Metapath]()
 
     def by_initial(letter: str, word: str) -> str:
-        fits = [t for own, t in zip(initials, num_nodes, strict=False) if own == letter]
-        fits = fits or [t for t in num_nodes if t.lower().startswith(letter)]
+        fits = (
+            [initials[letter]] if letter in initials else [t for t in graph.num_nodes if t.lower().startswith(letter)]
+        )
         if len(fits) > 1:
             raise InputError(f"meta-path {word!r}: {letter.upper()} fits {' and '.join(fits)}; join whole names with -")
         if not fits:
-            raise InputError(f"meta-path {word!r}: {letter!r} is none of the types {', '.join(num_nodes)}")
+            raise InputError(f"meta-path {word!r}: {letter!r} is none of the types {', '.join(graph.num_nodes)}")
         return fits[0]
 
     for word in [] if text.lower() == "none" else map(str.strip, text.split(",")):
-        if re.fullmatch(f"({name})(-({name}))*", word.lower()):
-            path = tuple(names[t] for t in re.findall(f"({name})(?:-|$)", word.lower()))
+        stop = f"(?:({any_relation})[:-])??({any_type})(?:-|$)"  # a name is a type's if it can be
+        if re.fullmatch(f"(?:{stop})+", word.lower()):
+            path = [(relations[r], types[t]) if r else types[t] for r, t in re.findall(stop, word.lower())]
         else:
-            steps = word.lower().split("-") if "-" in word else re.findall(initial, word.lower())
-            path = tuple(by_initial(step, word) for step in steps)
-        if len(path) < 2 or path[0] != path[-1]:
-            raise InputError(f"meta-path {word!r} is not closed: it must lead back to the type it starts from")
-        for a, b in pairwise(path):
-            if (a, b) not in schema(graph):
-                raise InputError(f"meta-path {word!r} does not compose: no relation joins {a} and {b}")
-        paths.append(path)
+            initial = "|".join([*sorted(initials, key=len, reverse=True), "."])
+            parts = word.lower().split("-") if "-" in word else re.findall(initial, word.lower())
+            path = [by_initial(part, word) for part in parts]
+        try:
+            steps(tuple(path), graph.edge_index_dict)
+        except ValueError as error:
+            cause = str(error).partition(") does ")[2] or "not lead back to the type it starts from: it is not closed"
+            raise InputError(f"meta-path {word!r} does {cause}") from None
+        paths.append(tuple(path))
     return list(dict.fromkeys(paths))
 
 
@@ -159,14 +157,25 @@ class Candidate:
         return (self.rows * other.rows).nnz / (self.rows + other.rows).nnz
 
 
-def closed_paths(graph: HeteroGraph, t: str) -> list[Metapath]:
+def schema(graph: HeteroGraph) -> list[tuple[str, str, str]]:
+    """The steps to try. One names a relation wherever two types have several that are not each other's reverse."""
+    found = set()
+    for ends in {frozenset(relation[::2]) for relation in graph.edge_index_dict}:
+        edges = {r: index for r, index in graph.edge_index_dict.items() if set(r[::2]) == ends}
+        groups = edge_types(edges, graph.num_nodes) if len(edges) > 1 else []
+        for name in ["", *(group[0][1] for group in groups if len(groups) > 1)]:
+            found |= {(min(ends), name, max(ends)), (max(ends), name, min(ends))}
+    return sorted(found)
+
+
+def closed_paths(schema: Sequence[tuple[str, str, str]], t: str) -> list[Metapath]:
     """Paths of up to four steps from t to t: symmetric ones first, then short ones."""
-    walks: list[Metapath] = [(t,)]
-    closed, steps = [], schema(graph)
+    walks, closed = [[step] for step in schema if step[0] == t], []
     for _ in range(4):
-        closed += [(*walk, t) for walk in walks if (walk[-1], t) in steps]
-        walks = [(*walk, b) for walk in walks[:2000] for a, b in steps if a == walk[-1]]
-    return sorted(closed, key=lambda p: (p != p[::-1], len(p)))[:CANDIDATES]
+        closed += [walk for walk in walks if walk[-1][2] == t]
+        walks = list(islice(([*walk, step] for walk in walks for step in schema if step[0] == walk[-1][2]), 20_000))
+    closed.sort(key=lambda walk: (walk != [step[::-1] for step in walk[::-1]], len(walk)))
+    return [(t, *((r, u) if r else u for _, r, u in walk)) for walk in closed[:CANDIDATES]]
 
 
 def _candidates(counter: PathCounter, paths: Sequence[Metapath], sample: np.ndarray) -> Iterator[Candidate]:
@@ -180,20 +189,21 @@ def _candidates(counter: PathCounter, paths: Sequence[Metapath], sample: np.ndar
         else:
             rows.data[rows.indices == sample.repeat(np.diff(rows.indptr))] = 0
             rows.eliminate_zeros()
-            if 0 < rows.nnz < NEARLY_ALL * rows.shape[0] * rows.shape[1]:
-                yield Candidate(path, rows)
+            if 0 < (found := Candidate(path, rows)).degree < NEARLY_ALL * rows.shape[1] * found.reach**2:
+                yield found
 
 
 def choose(graph: HeteroGraph, counter: PathCounter, use_labels: bool) -> tuple[list[Metapath], list[str]]:
     """A strong and a weak meta-path for each large type (§V-G), and the reasons as lines."""
     rng, chosen, reasons, budget = np.random.default_rng(0), [], [], float(EDGE_BUDGET)
     types = sorted(large_types(graph.num_nodes), key=lambda t: t != graph.target)
+    ways, cheap = schema(graph), max(1e5, CHEAP * sum(edges.shape[1] for edges in graph.edge_index_dict.values()))
     for i, t in enumerate(types):
         n, guided = graph.num_nodes[t], use_labels and t == graph.target
         pool = graph.split["train"].numpy() if guided else np.arange(n)
         sample = rng.permutation(pool)[: np.clip(4_000_000 // n, 16, 1000 if guided else 128)]
         allowance = budget / min(2 if guided else len(types), len(types) - i)
-        candidates = [c for c in _candidates(counter, closed_paths(graph, t), sample) if c.degree * n <= 10 * allowance]
+        candidates = [c for c in _candidates(counter, closed_paths(ways, t), sample) if c.degree * n <= 10 * allowance]
         if guided:
             y = graph.label_rows(graph.split["train"]).numpy()
             votes = np.zeros((n, y.shape[1]))
@@ -207,7 +217,8 @@ def choose(graph: HeteroGraph, counter: PathCounter, use_labels: bool) -> tuple[
             for c in candidates:
                 if (c.degree < SPARSE) != (kind == "strong") or any(c.redundancy(p) >= REDUNDANT for p in picks):
                     continue
-                if (edges := estimate_edges(counter([c.path]))) <= allowance:
+                proven = guided and c.merit > max([0.2, *(p.merit for p in picks)])
+                if (edges := estimate_edges(counter([c.path]))) <= (allowance if proven else min(allowance, cheap)):
                     picks.append(c)
                     allowance, budget = allowance - edges, budget - edges
                     why = f"about {edges:,.0f} edges, reaches {c.reach:.0%} of nodes"
@@ -215,7 +226,7 @@ def choose(graph: HeteroGraph, counter: PathCounter, use_labels: bool) -> tuple[
                     break
         chosen += [c.path for c in picks]
         if not picks:
-            reasons.append(f"{t}: every closed path is empty, joins nearly everything or is over the edge budget")
+            reasons.append(f"{t}: every closed path is empty, joins nearly everything or costs more than it is worth")
     return chosen, reasons
 
 

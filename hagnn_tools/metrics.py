@@ -6,7 +6,7 @@ import numpy as np
 
 Scores = dict[str, float]
 NAMES = {"macro_f1": "macro-F1", "micro_f1": "micro-F1", "accuracy": "accuracy", "nmi": "NMI", "ari": "ARI"}
-NAMES |= {"roc_auc": "ROC-AUC", "mrr": "MRR"}
+NAMES |= {"roc_auc": "ROC-AUC", "mrr": "MRR", "recall_at_10": "recall@10"}
 
 
 def classification_scores(y: np.ndarray, logits: np.ndarray) -> Scores:

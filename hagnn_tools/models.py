@@ -51,7 +51,7 @@ class LinkModel(nn.Module):
         return self.encoder.classify(z)
 
     def forward(self, nodes: ops.Nodes = None) -> Tensor:
-        """The logits of links from each of these nodes to the one before it."""
+        """The logits of links from each of these nodes to the one before it, and from the first to the last."""
         z = self.embed(nodes)
         heads = torch.arange(len(z), device=z.device)
         return self.decoder(z, z, torch.stack([heads, heads.roll(1)]))

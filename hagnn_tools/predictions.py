@@ -4,59 +4,65 @@ import csv
 import io
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import IO
+from functools import cache
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from data import HeteroGraph
+from hagnn_tools import ranking
 from hagnn_tools.grown import Outputs
 from hagnn_tools.matrices import joined
-from hagnn_tools.models import Blueprint
+from hagnn_tools.shell import Progress
 
-CANDIDATES = 10  # new links listed for each head
-Row = tuple[str, str, float]  # id, prediction, confidence
+Row = tuple[Any, ...]  # id, prediction and confidence, and for a class also split, true label and probabilities
 
 
-def rows(blueprint: Blueprint, weights: Mapping[str, Tensor], graph: HeteroGraph, outputs: Outputs) -> Iterator[Row]:
-    """A row for each target node, or for each of a head's best new links."""
-    ids, classes, p = graph.node_ids(blueprint.types[0]), blueprint.graph.classes, outputs[blueprint.types[0]][1]
-    if blueprint.config.task == "link":
-        yield from _best_links(blueprint, weights["decoder.W_r"].cpu(), graph, outputs)
-    elif blueprint.graph.y.dim() == 1:
-        yield from zip(ids, (classes[c] for c in p.argmax(1).tolist()), p.amax(1).tolist(), strict=True)
+def class_rows(graph: HeteroGraph, labelled: HeteroGraph, p: Tensor) -> Iterator[Row]:
+    """A header, and a row for each target node of `graph`, which starts with the nodes of `labelled`."""
+    classes, n = labelled.classes, len(labelled.y)
+
+    def names(rows: Tensor) -> list[str]:
+        return ["|".join(classes[c] for c in np.flatnonzero(row)) for row in rows.numpy()]
+
+    split, truth = np.full(len(p), "", object), names(labelled.label_rows(torch.arange(n))) + [""] * (len(p) - n)
+    for part, nodes in labelled.split.items():
+        split[nodes.numpy()] = part
+    if labelled.y.dim() == 1:
+        said, confidence = [classes[c] for c in p.argmax(1).tolist()], p.amax(1)
     else:  # several labels: the confidence is that of the least certain yes or no
-        labels = ("|".join(classes[c] for c in np.flatnonzero(row)) for row in p.numpy() > 0.5)
-        yield from zip(ids, labels, torch.maximum(p, 1 - p).amin(1).tolist(), strict=True)
+        said, confidence = names(p > 0.5), torch.maximum(p, 1 - p).amin(1)
+    yield "id", "prediction", "confidence", "split", "label", *(f"p_{c}" for c in classes)
+    yield from zip(graph.node_ids(labelled.target), said, confidence.tolist(), split, truth, *p.T.tolist(), strict=True)
 
 
-def _best_links(blueprint: Blueprint, W_r: Tensor, graph: HeteroGraph, outputs: Outputs) -> Iterator[Row]:
-    (head, tail), link = blueprint.types, blueprint.graph.link
-    assert link
-    links = torch.cat([graph.edge_index_dict[link], blueprint.graph.held_out], 1)
-    known = joined(replace(graph, edge_index_dict={link: links}), head, tail)
-    z_head, z_tail = outputs[head][0] @ W_r, outputs[tail][0]
-    heads, tails, step = graph.node_ids(head), graph.node_ids(tail), 2**22 // len(z_tail) + 1
-    for start in range(0, len(z_head), step):
-        logits = z_head[start : start + step] @ z_tail.T
-        logits.numpy()[known[start : start + step].nonzero()] = -np.inf
-        best, index = logits.topk(min(CANDIDATES, len(z_tail)))
-        found = best.isfinite()
-        rows = zip(found.nonzero()[:, 0].tolist(), index[found].tolist(), best[found].sigmoid().tolist(), strict=True)
-        yield from ((heads[start + i], tails[j], p) for i, j, p in rows)
+def link_rows(
+    graph: HeteroGraph, old: HeteroGraph, z_head: Tensor, z_tail: Tensor, calibration: list[float], only: slice
+) -> Iterator[Row]:
+    """A header, and a row for each of a head's best new links. z_head includes W_r."""
+    assert old.link
+    (head, _, tail), links = old.link, torch.cat([graph.edge_index_dict[old.link], old.held_out], 1)
+    known = joined(replace(graph, edge_index_dict={old.link: links}), head, tail)
+    best, index = ranking.best_tails(z_head[only], z_tail, known[only], Progress(wait=True).update)
+    heads, tails, found = graph.node_ids(head)[only], graph.node_ids(tail), best.isfinite()
+    p = (calibration[0] * best[found] + calibration[1]).sigmoid()
+    yield "id", "prediction", "confidence"
+    for i, j, confidence in zip(found.nonzero()[:, 0].tolist(), index[found].tolist(), p.tolist(), strict=True):
+        yield heads[i], tails[j], confidence
 
 
-def as_csv(predictions: Iterable[Row]) -> str:
+def as_csv(rows: Iterable[Row]) -> str:
+    @cache
     def as_text(cell: str) -> str:
         """A spreadsheet would run a cell that starts like a formula; an apostrophe keeps it text."""
         return "'" + cell if re.match(r"\s*[=+\-@]", cell) and not re.fullmatch(r"-\d+(\.\d+)?", cell) else cell
 
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(["id", "prediction", "confidence"])
-    writer.writerows((as_text(node), as_text(label), f"{p:.4f}") for node, label, p in predictions)
+    writer.writerows([as_text(x) if isinstance(x, str) else f"{x:.4f}" for x in row] for row in rows)
     return text.getvalue()
 
 

@@ -24,7 +24,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* * benchmark": dict(scale="none"),  # their features are word counts and vectors, on one scale already
     "hagnn tuned *": dict(inter_layers=4, delta="linear", attention_dropout=0.3),
     "hagnn tuned link": dict(inter_layers=2, dropout=0.2, attention_dropout=0.0, weight_decay=0.0, stop_on="score"),
-    "hagnn tuned toy": dict(epochs=60),
     "hagnn tuned imdb": dict(inter_layers=6, dropout=0.6, attention_dropout=0.2,
                              lr=7e-3, weight_decay=1e-4, average=0.95, patience=10),
     "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", features="ids", inter_layers=3, attention_dropout=0.0,
@@ -50,6 +49,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "msgcn tuned dblp-1500": dict(hidden=32, row_sum=8.0, dropout=0.8, weight_decay=1e-3, average=0.98,
                                   epochs=1000, patience=200),
     "msgcn paper *": dict(row_sum=1.0, lr=5e-3, average=0.0, epochs=1000, patience=1000),
+    "* tuned link own": dict(negatives="all", stop_on="recall"),
 }  # fmt: skip
 
 
@@ -69,13 +69,11 @@ def configure(graph: HeteroGraph, **given: Any) -> Config:
         raise InputError("--label names the column to classify in CSV files, so it would change nothing here")
     if base.link and task != "link":
         raise InputError(f"--link does not go with --task {task}")
-    if task == "inductive" and base.model != "msgcn":
-        raise InputError("--task inductive needs --model msgcn: HAGNN's paper has no method for new nodes")
     preset: dict[str, Any] = {name: value for name, value in vars(MSGCN).items() if name in names}
     preset = preset if base.model == "msgcn" else {}
     for key, row in PRESETS.items():
-        model, name, scope = key.split()
-        scopes = ("*", task, *((dataset, "benchmark") if dataset in DATASETS else ["toy"] * (dataset == "toy")))
-        if model in ("*", base.model) and name in ("*", base.preset) and scope in scopes:
+        model, name, *scope = key.split()
+        scopes = {"*", task, dataset, "benchmark"} if dataset in DATASETS else {"*", task, "own"}
+        if model in ("*", base.model) and name in ("*", base.preset) and scopes.issuperset(scope):
             preset |= row
     return replace(Config(**preset | given), task=task)

@@ -9,7 +9,10 @@ from hagnn_tools.catalog import paper_scores
 from hagnn_tools.metrics import NAMES
 from hagnn_tools.settings import Config
 
-NEW_NODES = "{count:,} new nodes took {seconds:.3f} s; {without_known_neighbor:,} had no known neighbour"
+
+def new_nodes_line(new: dict[str, float]) -> str:
+    line = "{count:,} new nodes took {seconds:.3f} s; {without_known_neighbor:,} had no known neighbour".format(**new)
+    return line + f". {new['neutral']:,} new nodes without features got a neutral vector" * bool(new["neutral"])
 
 
 def summarize(config: Config, reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -27,12 +30,20 @@ def seed_lines(report: dict[str, Any]) -> Iterator[str]:
         scores = ", ".join(f"{NAMES[key]} {100 * score:.2f}" for key, score in report[part].items())
         yield f"  {title}: {scores or 'not scored'}"
     if "new_nodes" in report:
-        yield f"  {NEW_NODES.format(**report['new_nodes'])}. Training took {report['training_seconds']:.1f} s"
+        yield f"  {new_nodes_line(report['new_nodes'])}. Training took {report['training_seconds']:.1f} s"
 
 
 def mean_lines(results: dict[str, Any]) -> Iterator[str]:
-    paper = paper_scores(Config(**results["config"]))
+    paper, runs = paper_scores(Config(**results["config"])), [run for run in results["runs"] if "baselines" in run]
     for key, mean in results["mean"].items():
         spread = f" ± {100 * results['std'][key]:.2f}" if len(results["runs"]) > 1 else ""
         published = f"   paper: {100 * paper[key]:.2f}" if key in paper else ""
-        yield f"test {NAMES[key]:9}{100 * mean:6.2f}{spread}{published}"
+        simple = {name: [run["baselines"][name].get(key) for run in runs] for name in runs[0]["baselines"]}
+        beside = "".join(
+            f"   {name}: {100 * fmean(scores):.2f}" for name, scores in simple.items() if None not in scores
+        )
+        yield f"test {NAMES[key]:10}{100 * mean:6.2f}{spread}{beside}{published}"
+    for warning in dict.fromkeys(warning for run in results["runs"] for warning in run.get("warnings", ())):
+        yield f"warning: {warning}"
+    if any(run["still_improving"] for run in results["runs"]):
+        yield f"warning: validation was still improving at the limit of {results['config']['epochs']} epochs; raise --epochs"

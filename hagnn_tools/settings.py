@@ -36,13 +36,16 @@ class Config:
 
     epochs: int = option(200, "training", "the most epochs", 1, 10**6)
     patience: int = option(20, "training", "stop after so many epochs without a better validation result", 1, 10**6)
-    stop_on: str = option("loss", "training", "the validation result; score is micro-F1 or ROC-AUC", "loss", "score")
+    stop_on: str = option(
+        "loss", "training", "score is micro-F1 or ROC-AUC, recall is links'", "loss", "score", "recall"
+    )
     lr: float = option(1e-2, "training", "Adam's learning rate", 1e-9, 1e9)
     weight_decay: float = option(5e-4, "training", "the L2 penalty", 0, 1)
     average: float = option(0.9, "training", "decay of the weights' running average; 0 for none", 0, 0.9999)
     features: str = option("given", "training", "the files', none, or the labelled type's", "given", "ids", "target")
     scale: str = option("standard", "training", "how feature columns are scaled", "standard", "columns", "none")
     row_sum: float = option(0.0, "training", "above 0, scale each node's features down to this sum of sizes", 0, 1e9)
+    negatives: str = option("one", "training", "the non-links of a step: one for each link, or all", "one", "all")
     near_negatives: float = option(0.0, "training", "the share of training non-links that end two steps away", 0, 1)
     hidden: int = option(HAGNN.hidden, "training", "the hidden width d", 1, 4096)
     dropout: float = option(HAGNN.dropout, "training", "dropout on hidden vectors", 0, 0.99)
@@ -89,6 +92,11 @@ class Config:
                     raise InputError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}")
             elif allowed and not allowed[0] <= value <= allowed[1]:
                 raise InputError(f"{flag} must be from {allowed[0]} to {allowed[1]}, not {value}")
+
+    @property
+    def score(self) -> str:
+        """The validation score that chooses among epochs and seeds."""
+        return "micro_f1" if self.task != "link" else "recall_at_10" if self.stop_on == "recall" else "roc_auc"
 
     @property
     def w1(self) -> float:

@@ -29,8 +29,9 @@ def tune_allocator() -> None:
 class Progress:
     """Standard error: one updating line on a terminal, and a line every 10 seconds elsewhere."""
 
-    def __init__(self, quiet: bool = False) -> None:
-        self.quiet, self.live, self.last = quiet, sys.stderr.isatty(), -float("inf")
+    def __init__(self, quiet: bool = False, wait: bool = False) -> None:
+        self.quiet, self.live = quiet, sys.stderr.isatty()
+        self.last = time.monotonic() - 9 if wait else -float("inf")  # work of under a second need not report
 
     def say(self, text: str) -> None:
         if not self.quiet:

@@ -1,14 +1,16 @@
 """What a model is trained for: the graph it may see, its loss, and how it is scored."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from data import HeteroGraph, InputError, split_nodes
-from hagnn_tools import metrics
+from hagnn_tools import baselines, metrics
 from hagnn_tools.grown import Outputs, nodes_of, select
 from hagnn_tools.links import LinkPrediction
 from hagnn_tools.models import Model, criterion, pick_device
@@ -18,11 +20,9 @@ from hagnn_tools.settings import Config
 class Classification:
     """Predict the labels of the target type. An inductive run first hides half of its nodes."""
 
-    score = "micro_f1"
-
     def __init__(self, graph: HeteroGraph, config: Config) -> None:
         refuse_measurements(graph)
-        self.graph, self.grown, self.seed = split_nodes(graph, config.seed), None, config.seed
+        self.graph, self.grown, self.config = split_nodes(graph, config.seed), None, config
         if config.task == "inductive":
             self.graph, self.grown = hide_half(self.graph, config.seed)
         self.criterion, device = criterion(config), pick_device(config.device)
@@ -37,15 +37,17 @@ class Classification:
         logits, y = model(self.nodes["val"]), self.y["val"]
         return float(self.criterion(logits, y)), metrics.classification_scores(y.cpu().numpy(), logits.cpu().numpy())
 
-    def test(self, model: Model, outputs: Outputs) -> metrics.Scores:
-        graph = self.grown or self.graph
-        if not len(nodes := graph.split["test"]):
-            return {}
-        z, p = (x[nodes].numpy() for x in outputs[graph.target])
-        scores = metrics.classification_scores(graph.y[nodes].numpy(), p - 0.5)
-        if not self.grown:
-            scores |= metrics.clustering_scores(graph.first_label[nodes].numpy(), z, len(graph.classes), self.seed)
-        return scores
+    def test(self, model: Model, outputs: Callable[[], Outputs]) -> dict[str, Any]:
+        """The test scores, beside those of simple methods, and what else a reader of them should know."""
+        graph, (z, p) = self.grown or self.graph, outputs()[self.graph.target]
+        found: dict[str, Any] = {"warnings": list(dict.fromkeys(baselines.warnings(graph, p)))}
+        if len(nodes := graph.split["test"]):
+            found["test"] = metrics.classification_scores(graph.y[nodes].numpy(), p[nodes].numpy() - 0.5)
+            found["baselines"] = baselines.simple_scores(graph, self.graph, self.config)
+        if len(nodes) and not self.grown:
+            y, k = graph.first_label[nodes].numpy(), len(graph.classes)
+            found["test"] |= metrics.clustering_scores(y, z[nodes].numpy(), k, self.config.seed)
+        return found
 
 
 def refuse_measurements(graph: HeteroGraph) -> None:

@@ -40,8 +40,8 @@ class RunningAverage:
 
 
 class History:
-    def __init__(self, config: Config, score: str, progress: Progress) -> None:
-        self.config, self.score, self.progress, self.times = config, score, progress, [time.perf_counter()]
+    def __init__(self, config: Config, progress: Progress) -> None:
+        self.config, self.score, self.progress, self.times = config, config.score, progress, [time.perf_counter()]
         self.epochs: list[dict[str, float]] = []
         self.best: dict[str, Any] = {}
 
@@ -50,7 +50,7 @@ class History:
         epoch, score = len(self.epochs) + 1, scores[self.score]
         if not math.isfinite(loss + val_loss):
             raise InputError(f"the loss is not finite at epoch {epoch}; lower --lr, or scale the features down")
-        merit = (score, -val_loss) if self.config.stop_on == "score" else (-val_loss,)
+        merit = (-val_loss,) if self.config.stop_on == "loss" else (score, -val_loss)
         self.epochs.append({"loss": loss, "val_loss": val_loss, f"val_{self.score}": score})
         self.times.append(time.perf_counter())
         if not self.best or merit > self.best["merit"]:
@@ -75,4 +75,6 @@ class History:
     def report(self) -> dict[str, Any]:
         seconds = [after - before for before, after in zip(self.times, self.times[1:], strict=False)]
         best = {key: value for key, value in self.best.items() if key not in ("merit", "weights")}
+        limit = self.config.epochs
+        best["still_improving"] = len(self.epochs) == limit and best["best_epoch"] > 0.97 * limit
         return best | {"training_seconds": sum(seconds), "epoch_seconds": median(seconds), "history": self.epochs}
