@@ -192,7 +192,11 @@ def split_nodes(graph: HeteroGraph, seed: int) -> HeteroGraph:
 
 
 def toy_graph(seed: int = 0) -> HeteroGraph:
-    """Authors, papers, terms and venues in three fields. An author's own features are pure noise."""
+    """Authors, papers, terms and venues in three fields, built so that each part of HAGNN matters.
+
+    An author's features barely tell its field, but a mean over authors with the same terms does. They are four
+    steps away, and only the number of paths sets them apart. A second, independent clue is in the papers' features.
+    """
     rng = np.random.default_rng(seed)
     num_nodes = {"author": 300, "paper": 600, "term": 90, "venue": 9}
     area = {t: np.arange(n) % 3 for t, n in num_nodes.items()}
@@ -203,17 +207,17 @@ def toy_graph(seed: int = 0) -> HeteroGraph:
         targets = 3 * rng.integers(num_nodes[target] // 3, size=len(sources)) + chosen
         return torch.from_numpy(np.unique([sources, targets], axis=1))
 
-    words = rng.normal(size=(3, 16))[area["paper"]] / 2 + rng.normal(size=(600, 16))
+    first_authors = torch.stack([torch.arange(600) % 300, torch.arange(600)])
+    clue = {"author": 0.5, "paper": 1.3, "term": 0.0, "venue": 0.0}  # a feature for each field, under noise of size 1
     return HeteroGraph(
-        x_dict={"author": rng.normal(size=(300, 4)), "paper": words},
+        x_dict={t: clue[t] * np.eye(3)[area[t]] + rng.normal(size=(n, 3)) for t, n in num_nodes.items()},
         edge_index_dict={
-            ("author", "writes", "paper"): edges("author", "paper", 5, 0.85),
-            ("paper", "uses", "term"): edges("paper", "term", 3, 0.6),
-            ("paper", "in", "venue"): edges("paper", "venue", 1, 0.8),
+            ("author", "writes", "paper"): torch.cat([first_authors, edges("author", "paper", 1, 0.5)[:, ::2]], 1),
+            ("paper", "uses", "term"): edges("paper", "term", 9, 0.34),
+            ("paper", "in", "venue"): edges("paper", "venue", 1, 0.0),
         },
         target="author",
         y=torch.from_numpy(area["author"]),
-        num_nodes=num_nodes,
         classes=["databases", "learning", "theory"],
     )
 

@@ -34,7 +34,7 @@ class Settings:
     intra_layers: int = 2
     inter_layers: int = 2
     beta: float = 0.3  # β, the share of structure in Eq. 8
-    delta: str = "softmax"  # δ̃: Eq. 6's "softmax", or "linear" for δ/Σδ
+    delta: str = "softmax"  # δ̃: Eq. 6's "softmax", "linear" for δ/Σδ, or "even"
     message_size: float = 0.0  # beyond the paper: above 0, the root mean square of Eq. 9's sum
     unit_logits: bool = False  # authors' code: Eq. 13's logits are scaled to length 1
     type_bias: float = 0.0  # beyond the paper: above 0, the starting size of a bias in Eq. 3
@@ -43,8 +43,8 @@ class Settings:
     attention_dropout: float = 0.0  # on the inter-type α
 
     def __post_init__(self) -> None:
-        if self.delta not in ("softmax", "linear"):
-            raise ValueError(f"delta must be 'softmax' or 'linear', not {self.delta!r}")
+        if self.delta not in ("softmax", "linear", "even"):
+            raise ValueError(f"delta must be 'softmax', 'linear' or 'even', not {self.delta!r}")
         for name in ("hidden", "heads", "head_dim", "intra_layers", "inter_layers"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
@@ -108,6 +108,8 @@ def structural_weights(delta: Tensor, v: Tensor, num_nodes: int, form: str) -> T
     if form == "softmax":
         # Eq. 6: δ̃_vu = exp(δ_vu) / Σ_s exp(δ_vs)
         return ops.edge_softmax(delta, v, num_nodes)
+    if form == "even":  # authors' code: it applies Eq. 6 to its own result in every pass, which ends in a plain mean
+        delta = torch.ones_like(delta)
     # Beyond the paper: δ̃_vu = δ_vu / Σ_s δ_vs. Eq. 6 often gives one neighbour everything.
     return delta / delta.new_zeros(num_nodes).index_add(0, v, delta)[v]
 

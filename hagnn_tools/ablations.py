@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import graph_ops as ops
@@ -16,6 +17,7 @@ VARIANTS = ("wo-inter", "wo-intra", "wo-sw", "wo-fused", "wo-combine", "combine-
 @dataclass(frozen=True)
 class Settings(hagnn.Settings):
     variant: str = "full"
+    own_dropout: float = 0.0  # beyond the paper: the share of nodes whose h^intra a step leaves out of Eq. 12
     max_neighbors: int = 0  # beyond the paper: above 0, each node keeps so many fused neighbours
 
 
@@ -68,6 +70,8 @@ class Variant(hagnn.HAGNN):
         return hagnn.FusedGraph(delta.coalesce(), self.settings.delta)
 
     def combine(self, h_intra: Tensor, h_inter: Tensor) -> Tensor:
+        if self.settings.own_dropout:  # through it a node memorises its label, and the inter-type phase learns little
+            h_intra = h_intra * F.dropout(torch.ones_like(h_intra[:, :1]), self.settings.own_dropout, self.training)
         if self.variant == "wo-combine":
             return self.W_m(h_inter)
         return h_intra + self.W_m(h_inter) if self.variant == "combine-add" else super().combine(h_intra, h_inter)

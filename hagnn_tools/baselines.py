@@ -21,7 +21,7 @@ def _inputs(graph: HeteroGraph, known: HeteroGraph, config: Config) -> sp.csr_ar
     """For each target node a 1, its features, and in each relation a column for every known neighbour."""
     target, n = graph.target, len(graph.y)
     blocks = [np.ones((n, 1))]
-    if target in graph.x_dict and config.features != "ids":
+    if target in graph.x_dict:
         blocks += [x for x in [scaled(graph.x_dict[target], known.x_dict[target], config)] if x is not None]
     for (s, _, t), edges in graph.edge_index_dict.items():
         for own, other, (v, u) in ((s, t, edges.numpy()), (t, s, edges.numpy()[::-1])):

@@ -108,7 +108,7 @@ class LinkPrediction:
         self.val_pairs, self.config, self.known = self.val.to(device), config, non_links.taken
         self.val_links, self.test_links = self._matrix(val), self._matrix(test)
         # With all pairs in the loss, a logit of 0 stands for the average pair, which is rarely a link.
-        self.prior = math.log(self.train.shape[1] / math.prod(self.known.shape)) * (config.negatives == "all")
+        self.prior = math.log(self.links.shape[1] / math.prod(self.known.shape)) * (config.negatives == "all")
 
     def _keys(self, pairs: Tensor) -> Tensor:
         """One number for each pair; within one type, the same for both directions."""

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from itertools import combinations, islice
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def spell(paths: Sequence[Metapath]) -> str:
 
 
 def parse(text: str, graph: HeteroGraph, letters: str = "") -> list[Metapath]:
-    """Read `AMA`, `actor-movie-actor` or `user-likes:item-likes:user`. `letters` are a paper's initials for the types."""
+    """Read `AMA`, `actor-movie-actor` or `user-likes:item-likes:user`. `letters` are a paper's own initials."""
     types = {t.lower(): t for t in sorted(graph.num_nodes, key=len, reverse=True)}
     relations = {r.lower(): r for _, r, _ in sorted(graph.edge_index_dict, key=lambda r: -len(r[1]))}
     any_type, any_relation = ("|".join(map(re.escape, names)) for names in (types, relations))
@@ -91,12 +92,19 @@ def free_memory() -> float:
     return min(limits, default=16e9)
 
 
+def countable(counter: PathCounter, paths: Sequence[Metapath]) -> SumOfProducts:
+    # In floating point and step by step, since a product of whole numbers would wrap round.
+    walks = sum(reduce(lambda y, A: A @ y, counter.factors(p)[::-1], np.ones(counter.num_nodes[p[0]])) for p in paths)
+    if not np.max(walks) < 2**63:
+        raise InputError(f"{spell(paths)} has too many instances to count in 64 bits; take shorter meta-paths")
+    return counter(paths)
+
+
 def check_size(counter: PathCounter, metapaths: Sequence[Metapath], max_neighbors: int, plain: bool) -> float:
     """The estimated number of fused edges. Refuses graphs that will not fit in memory."""
     selected, total = select_types(counter.num_nodes, metapaths).values(), 0.0
     for paths in selected:
-        if (counts := counter(paths)).row_sums().max() >= 2**63:
-            raise InputError(f"{spell(paths)} has too many instances to count in 64 bits; take shorter meta-paths")
+        counts = countable(counter, paths)
         total += min(estimate_edges(counts), counts.shape[0] * max_neighbors * (not plain) or np.inf)
     if (needed := total * (PLAIN_BYTES_PER_EDGE if plain else BYTES_PER_EDGE)) > free_memory():
         edges, worst = max((estimate_edges(counter([p])), spell([p])) for paths in selected for p in paths)
@@ -112,7 +120,7 @@ def describe(counter: PathCounter, metapaths: Sequence[Metapath]) -> Iterator[st
     """The figures of Tables I and IV, as lines. Past a billion edges they are estimates."""
 
     def size(paths: Sequence[Metapath]) -> tuple[float, str]:
-        counts = counter(paths)
+        counts = countable(counter, paths)
         if (edges := estimate_edges(counts)) > 1e9:
             return edges, f"about {edges:,.0f}"
         return (edges := sum(block.nnz for block in counts.blocks())), f"{edges:,}"

@@ -23,6 +23,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 
     "* * benchmark": dict(scale="none"),  # their features are word counts and vectors, on one scale already
     "hagnn tuned *": dict(inter_layers=4, delta="linear", attention_dropout=0.3),
+    "hagnn tuned toy": dict(metapaths="APTPA", intra_layers=1, inter_layers=2, beta=0.8, message_size=1.0,
+                            dropout=0.2, attention_dropout=0.0, label_smoothing=0.0, own_dropout=0.0),
     "hagnn tuned link": dict(inter_layers=2, dropout=0.2, attention_dropout=0.0, weight_decay=0.0, stop_on="score"),
     "hagnn tuned imdb": dict(inter_layers=6, dropout=0.6, attention_dropout=0.2,
                              lr=7e-3, weight_decay=1e-4, average=0.95, patience=10),
@@ -44,6 +46,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "msgcn tuned *": dict(hidden=64, degree_shares=True, drop_input=True, lr=0.02,
                           epochs=500, patience=100, stop_on="score"),
     "msgcn tuned benchmark": dict(row_sum=8.0),
+    "msgcn tuned own": dict(content="learned"),
     "msgcn tuned link": dict(dropout=0.2, weight_decay=0.0, epochs=200, patience=30),
     "msgcn tuned acm-1500": dict(hidden=32, row_sum=1.0, lr=0.03, epochs=1000, patience=200),
     "msgcn tuned dblp-1500": dict(hidden=32, row_sum=8.0, dropout=0.8, weight_decay=1e-3, average=0.98,
@@ -65,6 +68,8 @@ def configure(graph: HeteroGraph, **given: Any) -> Config:
     task, dataset = base.task, base.dataset.lower()
     if task == "auto":
         task = "link" if base.link or (graph.link and not graph.target) else "classify"
+    if task != "link" and (base.stop_on == "recall" or base.negatives == "all"):
+        raise InputError("--stop-on recall and --negatives all are for --task link")
     if base.label and (task == "link" or not graph.files):
         raise InputError("--label names the column to classify in CSV files, so it would change nothing here")
     if base.link and task != "link":
@@ -73,7 +78,9 @@ def configure(graph: HeteroGraph, **given: Any) -> Config:
     preset = preset if base.model == "msgcn" else {}
     for key, row in PRESETS.items():
         model, name, *scope = key.split()
-        scopes = {"*", task, dataset, "benchmark"} if dataset in DATASETS else {"*", task, "own"}
+        scopes = {"*", task, *([dataset, "benchmark"] if dataset in DATASETS else ["own", "toy" * (dataset == "toy")])}
         if model in ("*", base.model) and name in ("*", base.preset) and scopes.issuperset(scope):
             preset |= row
+    if base.near_negatives:  # it is about how non-links are drawn
+        preset["negatives"] = "one"
     return replace(Config(**preset | given), task=task)

@@ -46,4 +46,4 @@ def mean_lines(results: dict[str, Any]) -> Iterator[str]:
     for warning in dict.fromkeys(warning for run in results["runs"] for warning in run.get("warnings", ())):
         yield f"warning: {warning}"
     if any(run["still_improving"] for run in results["runs"]):
-        yield f"warning: validation was still improving at the limit of {results['config']['epochs']} epochs; raise --epochs"
+        yield "warning: validation was still improving at the last epoch; raise --epochs"

@@ -57,7 +57,7 @@ class Config:
     intra_layers: int = option(HAGNN.intra_layers, "HAGNN", "intra-type layers", 1, 32)
     inter_layers: int = option(HAGNN.inter_layers, "HAGNN", "inter-type layers", 1, 32)
     beta: float = option(HAGNN.beta, "HAGNN", "β, the share of structure in Eq. 8", 0, 1)
-    delta: str = option(HAGNN.delta, "HAGNN", "δ̃: δ/Σδ, or Eq. 6's softmax", "linear", "softmax")
+    delta: str = option(HAGNN.delta, "HAGNN", "δ̃: Eq. 6, δ/Σδ, or a plain mean", "softmax", "linear", "even")
     message_size: float = option(HAGNN.message_size, "HAGNN", "above 0, the size of Eq. 9's sum", 0, 100)
     unit_logits: bool = option(HAGNN.unit_logits, "HAGNN", "scale the logits to length 1, as the authors' code does")
     type_bias: float = option(
@@ -65,6 +65,7 @@ class Config:
     )
     slope: float = option(HAGNN.slope, "HAGNN", "the LeakyReLU's slope", 1e-6, 1)
     attention_dropout: float = option(HAGNN.attention_dropout, "HAGNN", "dropout on the inter-type attention", 0, 0.99)
+    own_dropout: float = option(HAGNN.own_dropout, "HAGNN", "dropout of whole h^intra in Eq. 12", 0, 0.99)
     positive_weight: float = option(2.0, "HAGNN", "the weight of a true label in the multi-label loss", 0.01, 100)
     label_smoothing: float = option(0.0, "HAGNN", "in the single-label loss, the share spread over all classes", 0, 0.9)
     variant: str = option(HAGNN.variant, "HAGNN", "an ablation from Table IX", *ablations.VARIANTS)
@@ -73,6 +74,7 @@ class Config:
     degree_shares: bool = option(
         MSGCN.degree_shares, "MSGCN", "count self loops in Eq. 7's degrees, and scale them to sum to 1"
     )
+    content: str = option("random", "MSGCN", "for a type without features: as Eq. 1, or learned", "random", "learned")
     drop_input: bool = option(MSGCN.drop_input, "MSGCN", "dropout on the projected content too")
     merge: str = option("", "MSGCN", "relations that share a subgraph, such as meta_1+meta_2, or all")
     new_nodes: str = option("weighted", "MSGCN", "Eq. 13, Eq. 9, or the convolution", "weighted", "uniform", "forward")

@@ -94,7 +94,7 @@ def test_stopping_on_the_score():
             "attention_dropout=.7 label_smoothing=.7 message_size=3 unit_logits=True metapaths='APTPA'",
         ),
         ({"model": "msgcn"}, "hidden=8 dropout=.1 fusion='mean' degree_shares=False drop_input=False merge='all'"),
-        ({"link": "writes"}, "near_negatives=.7 seed=1"),
+        ({"link": "writes", "negatives": "one"}, "near_negatives=.7 seed=1 negatives='all'"),
         ({"several": True}, "positive_weight=5 features='target'"),
     ],
 )
@@ -135,7 +135,9 @@ def test_test_labels_do_not_change_the_weights(model):
         ("--fusion mean", "--fusion needs --model msgcn"),
         ("--task link", "--link"),
         ("--link cites", "author__writes__paper"),
-        ("--task inductive", "--model msgcn"),
+        ("--label genre", "in CSV files"),
+        ("--stop-on recall", "link"),
+        ("--negatives all", "link"),
         ("--lr 1e9", "the loss is not finite"),
         ("--lr 1e9 --link writes", "the loss is not finite"),
         ("--device cuda", "no GPU"),
@@ -212,17 +214,16 @@ def test_grown_graph(cli, films, flags):
     grow(films)
     after = table(cli.predict("--dataset", films))
     assert after["new"]["prediction"] == "thriller" and "2 new nodes" in cli.err and "1 had no known" in cli.err
-    assert cli.predict("--dataset", films, "--explain", "new").count("keyword ") == 3
+    assert "keyword ransom" in cli.predict("--dataset", films, "--explain", "new")
     edit(films / "actor__plays_in__film.csv", "\n", "\nnewcomer,new\n")
     if "msgcn" in flags:
         assert {k: after[k] for k in before} == before
         assert table(cli.predict("--dataset", films, "--new-nodes", "forward"))["new"]["prediction"] == "thriller"
     else:
-        assert "cannot embed the 1 new ones, such as 'newcomer'" in cli.refusal(
-            cli.run, "--dataset", films, module=predict
-        )
+        assert table(cli.predict("--dataset", films))["new"]["prediction"] == "thriller"
+        assert "1 new nodes without features got a neutral vector" in cli.err
     edit(films / "film.csv", "minutes", "hours")
-    assert "had the features" in cli.refusal(cli.run, "--dataset", films, module=predict)
+    assert "trained on 'minutes', which is missing" in cli.refusal(cli.run, "--dataset", films, module=predict)
 
 
 def test_formulas_stay_text(cli, films):

@@ -72,7 +72,7 @@ def test_negatives():
 @pytest.mark.parametrize("model", ["hagnn", "msgcn"])
 def test_command_lists_new_candidates(cli, films, model):
     results = cli.train("--dataset", films, "--link", "plays_in", "--model", model, "--epochs", 5)
-    assert set(results["mean"]) == {"roc_auc", "mrr"}
+    assert set(results["mean"]) == {"roc_auc", "mrr", "recall_at_10"}
     text = cli.predict()
     rows = [line.rsplit(",", 1)[0] for line in text.splitlines()[1:]]
     known = (films / "actor__plays_in__film.csv").read_text().splitlines()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from conftest import random_graph
 
+import hagnn
 import train
 from data import HeteroGraph, InputError, split_nodes, toy_graph
 from hagnn_tools import metapaths as search
@@ -82,3 +83,54 @@ def test_the_printed_choice_repeats_the_run(cli):
         cli.train("--epochs", 2, "--device", "cpu", "--metapaths", choice)["runs"][0]["history"]
         == first["runs"][0]["history"]
     )
+
+
+def likes_and_dislikes():
+    """Everyone rates the same kinds of item, and only which they like tells fans from critics."""
+    users, items = torch.arange(200).repeat(6), torch.randint(40, (1200,))
+    liked = (users + items) % 2 == 0
+    edges = {
+        ("user", name, "item"): torch.stack([users, items])[:, kept]
+        for name, kept in (("likes", liked), ("hates", ~liked))
+    }
+    return HeteroGraph(
+        {},
+        edges | {("item", "liked-by", "user"): edges["user", "likes", "item"].flip(0)},
+        "user",
+        torch.arange(200) % 2,
+    )
+
+
+def test_a_step_can_name_its_relation():
+    graph, path = likes_and_dislikes(), ("user", ("likes", "item"), ("hates", "user"))
+    assert search.parse("user-likes:item-hates:user,User-likes-item-hates-user", graph) == [path]
+    assert search.parse(search.spell([path]), graph) == [path]
+    assert {name for _, name, _ in search.schema(graph)} == {"", "likes", "hates"}
+    likes, hates = (
+        torch.zeros(200, 40).index_put(tuple(graph.edge_index_dict["user", r, "item"]), torch.tensor(1.0))
+        for r in ("likes", "hates")
+    )
+    assert hagnn.path_counts(graph.edge_index_dict, graph.num_nodes, [path]).to_dense().float().equal(likes @ hates.T)
+    assert (counter(graph)([path]).result().toarray() == (likes @ hates.T).numpy()).all()
+    with pytest.raises(InputError, match="no relation likes joins user and user"):
+        search.parse("user-likes:user", graph)
+
+
+def test_auto_tells_relations_apart(tmp_path):
+    run = train.train(likes_and_dislikes(), epochs=40, out=tmp_path)
+    assert ":" in run.report["metapaths"] and run.report["test"]["accuracy"] > 0.9
+    assert train.Run.load(tmp_path).predictions() == run.predictions()
+
+
+@pytest.mark.parametrize("hubs", [2, 9])
+def test_a_costly_path_must_show_its_worth(hubs):
+    i = torch.arange(2600)
+    edges = {("shop", "has", "kind"): torch.stack([i, i % hubs]), ("shop", "in", "street"): torch.stack([i, i % 520])}
+    graph = split_nodes(HeteroGraph({}, edges, "shop", i % 2), 0)
+    paths, _ = search.choose(graph, counter(graph), use_labels=True)
+    assert ("shop", "street", "shop") in paths and not any("kind" in path for path in paths)
+
+
+def test_describe_refuses_what_training_refuses(cli):
+    path = "-".join(["author"] + ["paper-venue-paper-author"] * 12)
+    assert "64 bits" in cli.refusal("--metapaths", path) and "64 bits" in cli.refusal("--metapaths", path, "--describe")

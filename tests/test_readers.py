@@ -147,7 +147,8 @@ def test_csv_traps(tmp_path):
     with pytest.raises(InputError, match="line 4: 'Total' looks like a row of totals"):
         read_graph(tmp_path)
     (tmp_path / "a__r__b.csv").write_text("s,t\n1,Tea\n")
-    with pytest.raises(InputError, match="seem exchanged"):
+    edit(tmp_path / "a.csv", "Total,3\n", "")
+    with pytest.raises(InputError, match="are the ids spelt alike, and the columns in order"):
         read_graph(tmp_path)
 
 
@@ -182,8 +183,8 @@ def test_decimal_commas(tmp_path):
         ("films", "film.csv", "stock", "Year", "column 6 needs a name"),
         ("films", "film.csv", "label", "genre", "no labels"),
         ("films", "film__about__keyword.csv", "film,keyword\n", "", "the header is missing"),
-        ("films", "film__about__keyword.csv", "film,keyword", "Keyword,Film ID", "seem exchanged"),
-        ("films", "film__about__keyword.csv", "f01,", ",", "line 2: an id is empty"),
+        ("films", "film__about__keyword.csv", "film,keyword", "Keyword,Film ID", "that film.csv does not list"),
+        ("films", "film__about__keyword.csv", "f01,", ",", "line 2, column 'film': '' marks a missing value"),
     ],
 )
 def test_faults_are_named(cli, request, layout, name, old, new, message):

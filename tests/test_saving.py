@@ -1,0 +1,147 @@
+"""A run is saved whole or not at all."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT
+
+import predict
+import train
+from data import InputError, toy_graph
+from hagnn_tools import predictions, run_files
+from trained_run import Run
+
+QUICK = ("--model", "msgcn", "--epochs", 2)
+posix = pytest.mark.skipif(os.name != "posix", reason="uses signals or locks")
+
+
+def files(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+
+
+@posix
+def test_a_kill_at_any_step_leaves_one_whole_run(tmp_path):
+    old, new = ({name: word for name in run_files.OUTPUT_FILES} for word in (b"old", b"new"))
+    for last in count():
+        (folder := tmp_path / str(last)).mkdir()
+        for name, text in old.items():
+            (folder / name).write_bytes(text)
+        if not os.fork():
+            steps = count()
+            sys.addaudithook(lambda event, _: event.startswith(("os.", "open")) and next(steps) == last and os._exit(9))  # noqa: B023
+            with run_files.claim(folder, run_files.OUTPUT_FILES, overwrite=True):
+                run_files.write(folder, {name: lambda file: file.write(b"new") for name in new})
+            os._exit(0)
+        status = os.wait()[1]
+        assert len(set(files(folder).values())) == 1 and "model.pt" in files(folder)
+        with run_files.claim(folder, [], overwrite=False):  # the next use of the folder completes the move
+            pass
+        assert files(folder) in (old, new) and len(list(folder.iterdir())) == 4
+        if not status:
+            break
+    assert last > 12 and files(folder) == new
+
+
+@posix
+def test_ctrl_c_lets_the_saving_finish(cli, monkeypatch):
+    write, before = predictions.write_embeddings, signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(predictions, "write_embeddings", lambda *a: (signal.raise_signal(signal.SIGINT), write(*a)))
+    cli.train(*QUICK)
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert set(files(cli.run)) == set(run_files.OUTPUT_FILES)
+
+
+@posix
+def test_two_processes_cannot_share_a_folder(tmp_path):
+    with run_files.claim(tmp_path, run_files.OUTPUT_FILES, overwrite=False):
+        command = [sys.executable, ROOT / "train.py", "--out", tmp_path, "--overwrite"]
+        done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "another process is writing" in done.stderr
+
+
+def test_a_full_disk_keeps_the_old_run(cli, monkeypatch):
+    cli.train(*QUICK)
+    before = files(cli.run)
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(predictions, "write_embeddings", full)
+    assert "is as it was: No space left" in cli.refusal(*QUICK, "--seed", 1, "--out", cli.run, "--overwrite")
+    assert files(cli.run) == before and len(list(cli.run.iterdir())) == 4
+
+
+def test_save_leaves_no_file_of_another_run(cli):
+    cli.train(*QUICK, "--runs", 2)
+    results = files(cli.run)["results.json"]
+    Run.load(cli.run).save(cli.run)
+    assert files(cli.run)["results.json"] == results
+    train.train(toy_graph(), epochs=1).save(cli.run)
+    assert cli.predict() == (cli.run / "predictions.csv").read_text() and files(cli.run)["results.json"] != results
+
+
+def test_a_zeroed_block_is_noticed(cli):
+    cli.train(*QUICK)
+    sound = (path := cli.run / "model.pt").read_bytes()
+    for entry in (entry for entry in zipfile.ZipFile(path).infolist() if entry.file_size > 4000):
+        start = entry.header_offset + 300
+        path.write_bytes(sound[:start] + bytes(3000) + sound[start + 3000 :])
+        assert path.read_bytes() == sound or "is damaged" in cli.refusal(cli.run, module=predict)
+
+
+def test_a_sound_file_is_not_called_damaged(cli, monkeypatch):
+    cli.train(*QUICK)
+    with pytest.raises(InputError, match="'devise' is not a setting"):
+        Run.load(cli.run, devise="cpu")
+
+    def load(*_, **__):
+        raise RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes")
+
+    monkeypatch.setattr(torch, "load", load)
+    assert "out of memory" in cli.refusal(cli.run, module=predict)
+
+
+def test_one_long_id_keeps_the_files_small(tmp_path):
+    ids = ["é" * 20_000, *map(str, range(299))]
+    train.train(replace(toy_graph(), ids={"author": ids}), model="msgcn", epochs=1, out=tmp_path)
+    assert Path(tmp_path, "embeddings.npz").stat().st_size < 300_000
+    assert np.load(tmp_path / "embeddings.npz")["ids"].tolist() == ids
+
+
+# ---------------------------------------------------------------- Grown graphs
+
+
+def add_films(folder, order):
+    rng = np.random.default_rng(0)
+    more = {"film": [f"n{i},,,{1990 + i},99,colour" for i in range(20)]}
+    more["actor__plays_in__film"] = [f"a{a:02},n{i}" for i in range(20) for a in 1 + rng.permutation(36)[:14]]
+    for name, rows in more.items():
+        header, *old = (folder / f"{name}.csv").read_text().splitlines()
+        (folder / f"{name}.csv").write_text("\n".join([header, *(old + rows)[::order]]))
+    return folder
+
+
+@pytest.mark.parametrize("flags", ["--model msgcn --samples 3", "--max-neighbors 3 --features target"])
+def test_row_order_does_not_matter(cli, films, tmp_path, flags):
+    cli.train("--dataset", films, "--epochs", 10, *flags.split())
+    one, other = (add_films(shutil.copytree(films, tmp_path / str(order)), order) for order in (1, -1))
+    assert cli.predict("--dataset", one) == cli.predict("--dataset", other) and "20 new nodes" in cli.err
+
+
+def test_changed_edges_count_with_or_without_new_nodes(cli, films):
+    cli.train("--dataset", films, "--model", "msgcn", "--epochs", 10)
+    before = cli.predict()
+    with (films / "film__about__keyword.csv").open("a") as file:
+        file.write("f01,heist\nf01,exile\n")
+    edited = cli.predict("--dataset", films)
+    assert edited != before and cli.predict("--dataset", add_films(films, 1)).startswith(edited)
