@@ -113,23 +113,45 @@ def table8(lab: Lab) -> None:
 def plain_links(lab: Lab) -> None:
     """Table VIII again, trained as HGB trains: uniform negatives."""
     plain: dict[str, Any] = {"near_negatives": 0.0}
-    rows = ([d, cell(lab.reports(d, **plain), *LINKS), paper(d, *LINKS)] for d in lab.datasets("lastfm", "pubmed"))
+    rows = ([d, cell(lab.reports(d, **plain), *LINKS), paper(d, *LINKS)] for d in lab.datasets("lastfm"))
     table(["Dataset", "ROC-AUC / MRR", "Paper"], rows)
 
 
+def paper_preset(lab: Lab) -> None:
+    """From the printed model to --preset paper, which follows the authors' code, step by step."""
+    steps: dict[str, dict[str, Any]] = {"Without Eq. 12, and with an even δ̃ (--preset paper)": {}}
+    printed: dict[str, Any] = dict(variant="full", delta="softmax", beta=0.3)
+    steps = {"The code's meta-paths": printed | {"unit_logits": False}, "Logits of length 1": printed} | steps
+    for d in lab.datasets("imdb", "dblp"):
+        # PTP's 20 million edges triple the time, so only the last step has them.
+        lean = {"metapaths": "APTPA,APCPA,PAP"} if d == "dblp" else {}
+        reports = {
+            name: lab.reports(d, preset="paper", **(step and step | lean)) for name, step in reversed(steps.items())
+        }
+        table(["Step", d], ([name, cell(reports[name], *F1)] for name in steps))
+
+
+def intra_on_links(lab: Lab) -> None:
+    """The link sets with and without the intra-type phase. PubMed's preset has none, so it gets Table XII's."""
+    phase: Any = {"lastfm": {}, "pubmed": dict(metapaths="GSDG,GCG,CGDC,CSDC", intra_layers=1, message_size=0.1)}
+    without: Any = {"lastfm": {"variant": "wo-intra"}, "pubmed": {}}
+    rows = ([d, *(cell(lab.reports(d, **x[d]), *LINKS) for x in (phase, without))] for d in lab.datasets(*phase))
+    table(["Dataset", "With", "Without"], rows)
+
+
 def table9(lab: Lab) -> None:
-    """Table IX: the ablations, as macro-F1 / micro-F1, or ROC-AUC / MRR on PubMed."""
+    """Table IX: the ablations, as macro-F1 / micro-F1."""
     printed = {
-        "full": ("95.06 / 95.40", "65.57 / 68.62", "84.00 / 94.63"),
-        "wo-inter": ("93.85 / 93.27", "57.03 / 63.46", "81.89 / 93.79"),
-        "wo-intra": ("93.11 / 93.61", "57.34 / 62.62", "72.18 / 89.38"),
-        "wo-sw": ("94.52 / 94.62", "65.08 / 67.90", "83.49 / 94.31"),
-        "wo-fused": ("94.22 / 94.59", "60.91 / 63.21", "81.99 / 93.06"),
-        "wo-combine": ("94.77 / 95.15", "65.31 / 68.11", "82.70 / 92.37"),
-        "combine-add": ("95.00 / 95.25", "65.32 / 68.21", "83.10 / 93.17"),
-        "reverse": ("94.04 / 94.37", "58.88 / 63.32", "81.97 / 93.57"),
+        "full": ("95.06 / 95.40", "65.57 / 68.62"),
+        "wo-inter": ("93.85 / 93.27", "57.03 / 63.46"),
+        "wo-intra": ("93.11 / 93.61", "57.34 / 62.62"),
+        "wo-sw": ("94.52 / 94.62", "65.08 / 67.90"),
+        "wo-fused": ("94.22 / 94.59", "60.91 / 63.21"),
+        "wo-combine": ("94.77 / 95.15", "65.31 / 68.11"),
+        "combine-add": ("95.00 / 95.25", "65.32 / 68.21"),
+        "reverse": ("94.04 / 94.37", "58.88 / 63.32"),
     }
-    names = ("dblp", "imdb", "pubmed")
+    names = ("dblp", "imdb")
     for d in lab.datasets(*names):
         table(
             ["Variant", d, "Paper"],
@@ -159,7 +181,8 @@ def table13(lab: Lab) -> None:
     printed = {
         "dblp": {"APTPA,APA,PAP,PTP": "95.06 / 95.40", "APTPA": "93.53 / 94.02", "PAP,PTP,APA": "94.43 / 94.80",
                  "APTPA,APCPA": "none"},
-        "imdb": {"AMDMA,AMA,KMAMK,KMK": "65.57 / 68.62", "AMDMA,KMAMK": "64.08 / 67.21", "AMA,KMK": "64.59 / 67.73"},
+        "imdb": {"AMDMA,AMA,KMAMK,KMK": "65.57 / 68.62", "AMDMA,KMAMK": "64.08 / 67.21", "AMA,KMK": "64.59 / 67.73",
+                 "MDM,MAM,MKM,AMA,KMK": "none"},
     }  # fmt: skip
     rows = (
         [d, p, cell(lab.reports(d, metapaths=p), *F1), scores]
@@ -213,7 +236,7 @@ def fig6(lab: Lab) -> None:
 
 def fig8(lab: Lab) -> None:
     """Fig. 8: the effect of β. The paper finds it slight."""
-    betas, names = (0.1, 0.3, 0.5, 0.7), lab.datasets("dblp", "imdb", "pubmed")
+    betas, names = (0.1, 0.3, 0.5, 0.8), lab.datasets("dblp", "imdb")
     reports = {d: [lab.reports(d, beta=beta) for beta in betas] for d in names}
     table(["β", *names], ([beta, *(cell(reports[d][i], *keys(d)) for d in names)] for i, beta in enumerate(betas)))
     with picture(lab.out / "hagnn-fig8.png", len(names)) as panels:
@@ -275,6 +298,8 @@ if __name__ == "__main__":
         table7,
         table8,
         plain_links,
+        paper_preset,
+        intra_on_links,
         table9,
         table11,
         table13,

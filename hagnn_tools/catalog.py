@@ -124,7 +124,8 @@ DATASETS = {
 def paper_scores(config: Config) -> dict[str, float]:
     """What the paper reports for this model and dataset, if it does."""
     dataset = DATASETS.get(config.dataset.lower())
-    if not dataset or config.task == "inductive" or config.variant != "full" or config.merge:
+    whole = config.variant == "full" or (config.preset, config.variant) == ("paper", "wo-combine")
+    if not dataset or config.task == "inductive" or not whole or config.merge:
         return {}
     return dataset.paper.get(f"msgcn-{config.fusion}" if config.model == "msgcn" else config.model, {})
 

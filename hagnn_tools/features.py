@@ -91,7 +91,9 @@ def model_inputs(graph: HeteroGraph, trained_on: HeteroGraph, config: Config) ->
             and (x := scaled(graph.x_dict[t], trained_on.x_dict[t], config)) is not None
         ):
             x_dict[t] = x
-        elif config.model == "msgcn" and config.features != "ids" and config.content == "random":  # a new node gets the mean of random content, 0
+        elif (
+            config.model == "msgcn" and config.features != "ids" and config.content == "random"
+        ):  # a new node gets the mean of random content, 0
             x_dict[t] = F.pad(msgcn.random_content(known, (config.seed, i)), (0, 0, 0, n - known))
         elif config.model == "msgcn" or n > known:  # a vector is learned for each known node, and a new one gets 0
             x_dict[t] = sp.eye_array(n, known, dtype=np.float32, format="csr")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import graph_ops as ops
+
+LOG2_E = math.log2(math.e)  # torch's exp2 is quicker than its exp
 
 
 def only_rows(A: sp.csr_array, rows: np.ndarray | None) -> Tensor:
@@ -38,7 +42,7 @@ class Blocks(nn.Module):
         super().__init__()
         self.pattern = sp.csr_array((np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr), matrix.shape)
         self.shape, self.symmetric = matrix.shape, symmetric
-        self._layouts: dict[tuple[torch.device, int], tuple[list[tuple[Tensor, Tensor]], Tensor]] = {}
+        self._layouts: dict[tuple[torch.device, int], Any] = {}
 
     def plain(self, rows: np.ndarray | None = None) -> ops.Graph:
         """The model files' form of this graph, with the edges into `rows` (default: all)."""
@@ -56,23 +60,27 @@ class Blocks(nn.Module):
     def T(self) -> Blocks:
         return self if self.symmetric else self._transpose
 
-    def layout(self, h: Tensor) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
-        """For values like h: blocks of rows (R,) with their columns (R, W), and the rows without edges."""
+    def layout(self, h: Tensor) -> tuple[Iterable[tuple[Tensor, Tensor, Tensor]], Tensor]:
+        """For values like h: blocks of rows (R,) with their columns (R, W) and bags, and each row's place."""
         device, heads = h.device, h.shape[1]
         if (device, heads) not in self._layouts:
             size = self.block_size(device) // heads
             degree = np.diff(self.pattern.indptr)
-            order = np.argsort(-degree, kind="stable")
-            blocks, left = [], order[: np.count_nonzero(degree)]
+            order = np.argsort(-degree, kind="stable")[: np.count_nonzero(degree)]
+            blocks, left, place = [], order, np.full(len(degree), len(order))  # empty rows share one last place
+            place[order] = np.arange(len(order))
             while len(left):
                 width = int(degree[left[0]])
                 padding = np.cumsum(width - degree[left[: max(1, size // width)]])
                 rows, left = np.split(left, [np.searchsorted(padding, size // 16, "right")])
                 columns = np.full((len(rows), width), self.shape[1], np.int32)
                 columns[np.arange(width) < degree[rows, None]] = self.pattern[rows].indices
-                blocks.append((torch.from_numpy(rows).to(device), torch.from_numpy(columns).to(device)))
-            self._layouts[device, heads] = blocks, torch.from_numpy(np.flatnonzero(degree == 0)).to(device)
-        return self._layouts[device, heads]
+                block = torch.from_numpy(rows).to(device), torch.from_numpy(columns).to(device)
+                # A large graph keeps 4 bytes an edge, and works the rest out in every pass.
+                blocks.append(_expand(*block, h) if self.pattern.nnz * heads < 2**22 else block)
+            self._layouts[device, heads] = blocks, torch.from_numpy(place).to(device)
+        blocks, places = self._layouts[device, heads]
+        return (block if len(block) == 3 else _expand(*block, h) for block in blocks), places
 
 
 def attend(graph: Blocks, h: Tensor, s: Tensor, t: Tensor, slope: float, dropout: float = 0.0) -> Tensor:
@@ -105,24 +113,28 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: Blocks, h: Tensor, s: Tensor, t: Tensor, constants: Any) -> Tensor:
         slope, p, lot_u, lot_v = constants
-        blocks, lone = graph.layout(h)
-        s_, h_ = _by_head(s, -torch.inf), h.detach().flatten(0, 1).contiguous()  # the dummy column gets α = 0
-        out, qh = (h.new_empty(len(t), *h.shape[1:]).index_fill_(0, lone, 0) for _ in range(2))
-        per_node, lot_u_ = t.new_ones(*t.shape, 3), _by_head(lot_u)
-        for v, columns in blocks:
-            u, bags = columns.long(), _bags(columns, h)
-            e = F.leaky_relu_(_gather(s_, u).add_(t[v, :, None]), slope)  # (R, K, W)
+        blocks, places = graph.layout(h)
+        s_, lot_u_ = _by_head(s, -torch.inf), _by_head(lot_u)  # the dummy column gets α = 0
+        h_, outs, qhs, sums = h.detach().flatten(0, 1).contiguous(), [], [], []
+        for v, u, bags in blocks:
+            e = F.leaky_relu_(_gather(s_, u).add_(t.index_select(0, v)[:, :, None]), slope)  # (R, K, W)
             # Softmax, written out: torch's own is slow on short rows.
-            alpha = (e - (top := e.amax(2, keepdim=True))).exp_()
+            alpha = (e - (top := e.amax(2, keepdim=True))).mul_(LOG2_E).exp2_()
             alpha /= (total := alpha.sum(2, keepdim=True))
             keep = _keep(p, _gather(lot_u_, u).add_(lot_v[v, :, None])) if p else None
-            out.index_copy_(0, v, _product(alpha, keep, bags, h_))  # (R, K, d)
+            outs.append(_product(alpha, keep, bags, h_))  # (R, K, d)
             if any(ctx.needs_input_grad):
                 q = torch.ops.aten.leaky_relu_backward(alpha, e, slope, True)
-                qh.index_copy_(0, v, _product(q, keep, bags, h_))
-                per_node.index_copy_(0, v, torch.cat([q.sum(2, keepdim=True), top, total], 2))
-        ctx.constants = graph, slope, p
-        ctx.save_for_backward(h, s, t, lot_u, lot_v, out, qh, *per_node.unbind(2))
+                qhs.append(_product(q, keep, bags, h_))
+                sums.append(torch.cat([q.sum(2, keepdim=True), top, total], 2))
+        out = _in_order(outs, h.new_zeros(h.shape[1:]), places)
+        if any(ctx.needs_input_grad):
+            qh, per_node = (
+                _in_order(qhs, h.new_zeros(h.shape[1:]), places),
+                _in_order(sums, h.new_ones(h.shape[1], 3), places),
+            )
+            ctx.constants = graph, slope, p
+            ctx.save_for_backward(h, s, t, lot_u, lot_v, out, qh, *per_node.unbind(2))
         return out
 
     @staticmethod
@@ -133,21 +145,31 @@ class _Attend(torch.autograd.Function):
         c = (g * out).sum(2)  # (M, K)
         dt = (g * qh).sum(2) - c * q_sum
 
-        blocks, lone = graph.T.layout(h)
+        blocks, places = graph.T.layout(g)
         t_, top_, lot_v_ = _by_head(t), _by_head(top, torch.inf), _by_head(lot_v)
         # α_vu = exp(e_vu − top_v) / total_v. The division is done here, once a node.
-        g_, c_ = (g / total[:, :, None]).flatten(0, 1), _by_head(c / total)
-        dh, ds = torch.empty_like(h).index_fill_(0, lone, 0), torch.zeros_like(s)
-        for u, columns in blocks:
-            v, bags = columns.long(), _bags(columns, g)
-            e = F.leaky_relu_(_gather(t_, v).add_(s[u, :, None]), slope)  # (R, K, W)
-            alpha = (e - _gather(top_, v)).exp_()
+        g_, c_, dh, ds = (g / total[:, :, None]).flatten(0, 1), _by_head(c / total), [], []
+        for u, v, bags in blocks:
+            e = F.leaky_relu_(_gather(t_, v).add_(s.index_select(0, u)[:, :, None]), slope)  # (R, K, W)
+            alpha = (e - _gather(top_, v)).mul_(LOG2_E).exp2_()
             q = torch.ops.aten.leaky_relu_backward(alpha, e, slope, True)
             keep = _keep(p, _gather(lot_v_, v).add_(lot_u[u, :, None])) if p else None
-            dh.index_copy_(0, u, _product(alpha, keep, bags, g_))
+            dh.append(_product(alpha, keep, bags, g_))
             h_qg = _product(q, keep, bags, g_).mul_(h.index_select(0, u)).sum(2)
-            ds.index_copy_(0, u, h_qg - _gather(c_, v).mul_(q).sum(2))
-        return None, dh, ds, dt, None
+            ds.append(h_qg - _gather(c_, v).mul_(q).sum(2))
+        return (
+            None,
+            _in_order(dh, h.new_zeros(h.shape[1:]), places),
+            _in_order(ds, s.new_zeros(s.shape[1]), places),
+            dt,
+            None,
+        )
+
+
+def _in_order(blocks: list[Tensor], empty_row: Tensor, places: Tensor) -> Tensor:
+    """The blocks' rows in the graph's order. This frees the blocks."""
+    blocks[:] = [torch.cat([*blocks, empty_row[None]])]
+    return blocks.pop().index_select(0, places)
 
 
 def _by_head(x: Tensor, dummy: float = 0.0) -> Tensor:
@@ -164,14 +186,15 @@ def _keep(p: float, lots: Tensor) -> Tensor:
     return lots.frac_().ge_(p).div_(1 - p)
 
 
-def _bags(columns: Tensor, h: Tensor) -> Tensor:
-    """K heads are one head on a graph with K copies of each node: (R·K, W) rows of the table."""
+def _expand(rows: Tensor, columns: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A block with its bags. K heads are one head on a graph with K copies of each node: (R·K, W) rows of h."""
     n, heads, _ = h.shape
-    columns = columns.clamp(max=n - 1)  # padding has weight 0, so any node can stand in
-    if heads == 1:
-        return columns
-    head = torch.arange(heads, dtype=columns.dtype, device=columns.device)
-    return (columns[:, None] * heads + head[:, None]).flatten(0, 1)
+    bags = columns.clamp(max=n - 1)  # padding has weight 0, so any node can stand in
+    if heads > 1:
+        bags = (bags[:, None] * heads + torch.arange(heads, dtype=bags.dtype, device=bags.device)[:, None]).flatten(
+            0, 1
+        )
+    return rows, columns.long(), bags
 
 
 def _product(weights: Tensor, keep: Tensor | None, bags: Tensor, table: Tensor) -> Tensor:

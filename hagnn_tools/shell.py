@@ -1,6 +1,8 @@
 """What the commands share: progress lines, exit statuses and the allocator."""
 
+import atexit
 import ctypes
+import gc
 import io
 import os
 import re
@@ -9,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 
 from data import InputError
 
@@ -17,7 +20,10 @@ from data import InputError
 ALLOCATOR = {"THP_MEM_ALLOC_ENABLE": "1", "MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
+@cache
 def tune_allocator() -> None:
+    gc.freeze()  # or the collector would walk through all of torch's objects, time and again, and at the exit
+    atexit.register(gc.freeze)
     for name, value in ALLOCATOR.items():
         os.environ.setdefault(name, value)
     if sys.platform == "linux":
