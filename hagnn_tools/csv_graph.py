@@ -55,7 +55,7 @@ def _edge_columns(table: Table, s: str, t: str) -> list[int]:
     misplaced = len(ends) < 2 or (sources and ends[0] not in sources) or (targets and ends[1] not in targets)
     if misplaced or (ends[1] < every[-1] and len(table.lines) > 2 and _counts_rows(table, ends[0])):
         names = f"{s} and {t}" if s != t else "source and target"
-        raise InputError(f"{table.file}, line {table.header_line}: which columns hold the ids? Name them {names}")
+        raise table.header_fault(f"which columns hold the ids? Name them {names}")
     return ends
 
 
@@ -70,12 +70,10 @@ def _id_column(table: Table, t: str, used: Collection[str]) -> tuple[int, list[i
     rest = [i for i in range(len(table.header)) if i not in named + counters]
     first = [i for i in rest[:1] if not counters or len(set(table.cells(i))) == len(table.lines)]
     hits = {i: sum(node in used for node in set(table.ids(i))) for i in named + first + counters}
-    # The first that fits the relations at all. A counter fits small numbers by chance, so it comes last.
-    column = next(
-        i for i in hits if (hits[i] if i in named else 2 * hits[i] > max(hits.values())) or not any(hits.values())
-    )
-    if column in counters and named:
-        column = named[0]
+    # A named column stands unless it misses the relations. A counter fits small numbers by chance, so it comes last.
+    tried = named if any(hits[i] for i in named) else list(hits)
+    column = next(i for i in tried if 2 * hits[i] >= max(hits[j] for j in tried))
+    column = named[0] if named and column in counters else column
     return column, [i for i in rest if i != column]
 
 
@@ -102,7 +100,7 @@ def _features(table: Table, columns: list[int], wanted: Sequence[str] | None, no
         kind = np.array([kinds[cell] for cell in cells])
         features |= {f"{name}={value}": np.array([value in p for p in parts], float)[kind] for value in values}
     for name in sorted(set(wanted or ()) - features.keys()):
-        raise InputError(f"{table.file}, line {table.header_line}: the run was trained on {name!r}, which is missing")
+        raise table.header_fault(f"the run was trained on {name!r}, which is missing")
     if skipped:
         notes.append(f"{table.file.name}: skipped the columns of text with many values: {', '.join(skipped)}")
     return features
@@ -148,50 +146,69 @@ def _tables(files: dict[str, File], notes: list[str]) -> tuple[dict[Any, Table],
     }
 
 
+def _listed(table: Table, column: int, used: Collection[str]) -> dict[str, int]:
+    """A node file's ids, each with its line."""
+    listed: dict[str, int] = {}
+    for node, line in zip(_checked_ids(table, column), table.lines, strict=True):
+        if listed.setdefault(node, line) != line:
+            raise InputError(f"{table.file}, line {line}: id {node!r} is already on line {listed[node]}")
+    if re.fullmatch(r"(grand )?totals?:?", node.lower()) and node not in used:
+        raise InputError(f"{table.file}, line {line}: {node!r} looks like a row of totals; remove it")
+    if (title := canonical(table.titles[column])) in used and title not in listed:
+        raise table.header_fault(f"the header is missing: {title!r} is an id")
+    return listed
+
+
+def _roles(table: Table, columns: list[int], with_empty: bool) -> dict[str, int]:
+    """These columns by their names."""
+    roles: dict[str, int] = {}
+    for i in columns:
+        if (with_empty or table.columns[i].strip("\0")) and roles.setdefault(table.header[i], i) != i or "" in roles:
+            raise table.header_fault(f"column {i + 1} needs a name of its own")
+    return roles
+
+
+def _end(table: Table, i: int, t: str, index: dict[str, int], listed: int, whole: bool) -> torch.Tensor:
+    """One end of a relation, as node numbers. The node file lists the first few, and is `whole` if it has features."""
+    numbers, title = np.array([index[node] for node in table.ids(i)]), canonical(table.titles[i])
+    like_an_id = index.get(title, listed) < listed or _shape(title) == _shape(canonical(table.cells(i)[0]))
+    if like_an_id and i not in _naming(table, t, "source", "target", "from", "to"):
+        raise table.header_fault(f"the header is missing: {title!r} is an id")
+    found = np.count_nonzero((distinct := np.unique(numbers)) < listed)
+    if listed and 2 * found < len(distinct) and (whole or 2 * found < listed):  # labels alone may cover few nodes
+        cause = f"is one of {len(distinct) - found:,} ids, of {len(distinct):,}, that {t}.csv does not list"
+        advice = "are the ids spelt alike, and the columns in order?"
+        raise table.fault(i, list(index)[distinct[-1]], f"{cause}; {advice}")
+    return torch.from_numpy(numbers)
+
+
 def read_csv(files: dict[str, File], label: str = "", like: Mapping[str, list[str]] | None = None) -> HeteroGraph:
     """`label` names the target column, as `genre` or `film:genre`. `like` has the columns that a run was trained on."""
     relations, tables = _tables(files, notes := list[str]())
-    used: dict[str, dict[str, None]] = {t: {} for t in sorted({t for r in relations for t in r[::2]})}
-    ends = {r: _edge_columns(table, r[0], r[2]) for r, table in relations.items()}
+    ids: dict[str, dict[str, Any]] = {t: {} for t in sorted({t for r in relations for t in r[::2]})}
+    ends = {r: list(zip(_edge_columns(table, r[0], r[2]), r[::2], strict=True)) for r, table in relations.items()}
     for r, table in relations.items():
-        for t, i in zip(r[::2], ends[r], strict=True):
-            used[t] |= dict.fromkeys(_checked_ids(table, i))
-        if rest := [h for i, h in enumerate(table.header) if i not in ends[r] and not COUNTER.fullmatch(h)]:
+        for i, t in ends[r]:
+            ids[t] |= dict.fromkeys(_checked_ids(table, i))
+        if rest := [h for i, h in enumerate(table.header) if i not in dict(ends[r]) and not COUNTER.fullmatch(h)]:
             notes.append(f"{table.file.name}: skipped the columns beside the two ids: {', '.join(rest)}")
 
-    fields: dict[str, Any] = {"x_dict": {}, "columns": {}, "names": {}, "files": {}}
-    ids, listed = {t: list(used[t]) for t in used}, {t: dict[str, int]() for t in used}
+    fields: dict[str, Any] = {"x_dict": {}, "edge_index_dict": {}, "columns": {}, "names": {}, "files": {}}
     for t, table in tables.items():
-        column, rest = _id_column(table, t, used[t])
-        for node, line in zip(_checked_ids(table, column), table.lines, strict=True):
-            if listed[t].setdefault(node, line) != line:
-                raise InputError(f"{table.file}, line {line}: id {node!r} is already on line {listed[t][node]}")
-        if re.fullmatch(r"(grand )?totals?:?", node.lower()) and node not in used[t]:
-            raise InputError(f"{table.file}, line {line}: {node!r} looks like a row of totals; remove it")
-        ids[t] = list(listed[t] | used[t])
-        if extra := len(ids[t]) - len(listed[t]):  # nodes that appear only in edges
-            if canonical(table.titles[column]) in used[t].keys() - listed[t].keys():
-                raise InputError(
-                    f"{table.file}, line {table.header_line}: the header is missing, for this row is a node"
-                )
-            notes.append(f"{table.file.name}: {extra:,} more ids appear only in edges, such as {ids[t][-1]!r}")
-        role = {table.header[i]: i for i in reversed(rest) if table.columns[i].strip("\0") or like}
-        for i in (
-            i for i in rest if table.columns[i].strip("\0") and (not table.header[i] or role[table.header[i]] != i)
-        ):
-            raise InputError(f"{table.file}, line {table.header_line}: column {i + 1} needs a name of its own")
-        target, split = role.pop(label.lower().removeprefix(f"{t}:") or "label", None), role.pop("split", None)
-        if "name" in role:
-            fields["names"][t] = table.cells(role.pop("name")) + [""] * extra
-        if features := _features(table, sorted(role.values()), None if like is None else like.get(t, []), notes):
+        column, others = _id_column(table, t, ids[t])
+        ids[t], roles = _listed(table, column, ids[t]) | ids[t], _roles(table, others, like is not None)
+        if extra := len(ids[t]) - len(table.lines):
+            notes.append(f"{table.file.name}: {extra:,} more ids appear only in edges, such as {list(ids[t])[-1]!r}")
+        target, split = roles.pop(label.lower().removeprefix(f"{t}:") or "label", None), roles.pop("split", None)
+        if "name" in roles:
+            fields["names"][t] = table.cells(roles.pop("name")) + [""] * extra
+        if features := _features(table, list(roles.values()), None if like is None else like.get(t, []), notes):
             fields["columns"][t] = sorted(features)
             x = np.stack([features.pop(name) for name in fields["columns"][t]]).T
             fields["x_dict"][t] = np.pad(x, ((0, extra), (0, 0)), constant_values=np.nan)
         if target is not None and like is None:
             if "target" in fields:
-                raise InputError(
-                    f"{table.file} and {tables[fields['target']].file} both have labels; use --label {t}:…"
-                )
+                raise table.header_fault(f"{fields['target']} has labels too; choose with --label TYPE:COLUMN")
             fields |= encode_labels(_labels(table, target, notes) + [[]] * extra)
             fields |= {"target": t, "split": {} if split is None else _split(table, split)}
             fields["files"][t] = f"{table.file}, line {table.header_line}, column {table.titles[target]!r}"
@@ -199,28 +216,17 @@ def read_csv(files: dict[str, File], label: str = "", like: Mapping[str, list[st
         have = "; ".join(f"{table.file.name} has {', '.join(table.header)}" for table in tables.values())
         raise InputError(f"--label: no node file has values in a column {label!r}. {have}")
 
-    edges, index = {}, {t: {node: i for i, node in enumerate(ids[t])} for t in ids}
+    index = {t: {node: i for i, node in enumerate(ids[t])} for t in ids}
+    listed = {t: len(tables[t].lines) if t in tables else 0 for t in ids}
     for r, table in relations.items():
-        numbers, in_header = [], [canonical(table.titles[i]) in index[t] for t, i in zip(r[::2], ends[r], strict=True)]
-        for t, i in zip(r[::2], ends[r], strict=True):
-            own, title, first = np.array([index[t][node] for node in table.ids(i)]), table.titles[i], table.cells(i)[0]
-            like_an_id = title in listed[t] or _shape(canonical(title)) == _shape(canonical(first))
-            if (all(in_header) or like_an_id) and i not in _naming(table, t, "source", "target", "from", "to"):
-                raise InputError(f"{table.file}, line {table.header_line}: the header is missing: {title!r} is an id")
-            found, every = np.count_nonzero((distinct := np.unique(own)) < len(listed[t])), len(distinct)
-            # A file of labels alone may list few of the nodes.
-            if listed[t] and 2 * found < every and (t in fields["x_dict"] or 2 * found < len(listed[t])):
-                cause = f"is one of {every - found:,} ids, of {every:,}, that {tables[t].file.name} does not list"
-                raise table.fault(
-                    i, ids[t][distinct[-1]], f"{cause}; are the ids spelt alike, and the columns in order?"
-                )
-            numbers.append(torch.from_numpy(own))
-        keys = (numbers[0] << 32 | numbers[1]).unique()
-        edges[r], fields["files"][r] = torch.stack([keys >> 32, keys & 0xFFFFFFFF]), str(table.file)
+        if all(canonical(table.titles[i]) in index[t] and table.header[i] != t for i, t in ends[r]):
+            raise table.header_fault("the header is missing: this row holds two ids")
+        sources, targets = (_end(table, i, t, index[t], listed[t], t in fields["x_dict"]) for i, t in ends[r])
+        keys = (sources << 32 | targets).unique()
+        fields["edge_index_dict"][r], fields["files"][r] = torch.stack([keys >> 32, keys & 0xFFFFFFFF]), str(table.file)
     for t in ids:
         folded = {node.lower(): node for node in ids[t]}
-        for node in [node for node in ids[t] if folded[node.lower()] != node][:1]:
-            notes.append(
-                f"type {t}: ids such as {node!r} and {folded[node.lower()]!r} look alike, but are different nodes"
-            )
-    return HeteroGraph(edge_index_dict=edges, num_nodes={t: len(ids[t]) for t in ids}, ids=ids, notes=notes, **fields)
+        for a, b in [(node, folded[node.lower()]) for node in ids[t] if folded[node.lower()] != node][:1]:
+            notes.append(f"type {t}: ids such as {a!r} and {b!r} look alike, but are different nodes")
+    sizes = {t: len(ids[t]) for t in ids}
+    return HeteroGraph(num_nodes=sizes, ids={t: list(ids[t]) for t in ids}, notes=notes, **fields)

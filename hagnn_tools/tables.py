@@ -56,7 +56,7 @@ class Table:
         except csv.Error as error:
             raise InputError(f"{file}, line {reader.line_num}: a quote is misplaced or left open ({error})") from None
         if not self.lines:
-            raise InputError(f"{file}, line {self.header_line}: the table has no rows; fill it, or remove the file")
+            raise self.header_fault("the table has no rows; fill it, or remove the file")
         if titles:
             notes.append(f"{file.name}: the header is taken from line {self.header_line}, under a title")
         used = [
@@ -72,6 +72,9 @@ class Table:
         """An error at the first row that has this cell in column i."""
         line = next(line for line, c in zip(self.lines, self.cells(i), strict=True) if cell in (c, *self.parts(c)))
         return InputError(f"{self.file}, line {line}, column {self.titles[i]!r}: {cell[:40]!r} {cause}")
+
+    def header_fault(self, cause: str) -> InputError:
+        return InputError(f"{self.file}, line {self.header_line}: {cause}")
 
     def ids(self, i: int) -> list[str]:
         return list(map(canonical, self.cells(i))) if re.search(r"\.0|e\+", self.columns[i]) else self.cells(i)
