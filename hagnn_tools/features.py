@@ -52,11 +52,10 @@ def scaled(x: Any, known: Any, config: Config) -> Any:
         if not len(columns := varying(known)):
             return None
         same, known = x is known, known[:, columns]
-        fitted = standardize(known, known)
-        # One factor for the whole type, so that one learning rate suits few columns and many.
-        x = (fitted if same else standardize(x[:, columns], known)) * min(
-            1, ROW_SIZE / float(abs(fitted).sum(1).mean())
-        )
+        # asinh tames outliers and keeps their order. One factor for the type lets one learning rate suit any width.
+        fitted = standardize(known, known).arcsinh()
+        x = fitted if same else standardize(x[:, columns], known).arcsinh()
+        x = x * min(1, ROW_SIZE / float(abs(fitted).sum(1).mean()))
     elif config.scale == "columns":
         x = standardize(x, known)
     elif isinstance(x, Tensor):

@@ -16,23 +16,23 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Meta-paths from Table XII. ACM has no row there.
     "hagnn * imdb": dict(metapaths="AMDMA,AMA,KMAMK,KMK"),
     "hagnn * dblp": dict(metapaths="APTPA,APA,PAP,PTP"),
-    "hagnn * acm": dict(metapaths="PAP,PSP,PP"),
+    "hagnn * acm": dict(metapaths="PAP,PPP"),
     "hagnn * freebase": dict(metapaths="MBOM,MBOBUM"),
     "hagnn * lastfm": dict(metapaths="UAU,AUA,TAT"),
     "hagnn * pubmed": dict(metapaths="none"),  # as in the authors' code
     "* * benchmark": dict(scale="none"),  # their features are word counts and vectors, on one scale already
 
     "hagnn tuned": dict(delta="linear"),
-    "hagnn tuned own": dict(intra_layers=1, label_smoothing=0.3, own_dropout=0.9, dropout=0.7, lr=0.02, patience=40),
+    "hagnn tuned own": dict(intra_layers=1, label_smoothing=0.3, own_dropout=0.7, dropout=0.7, lr=0.02, patience=40),
     "hagnn tuned link": dict(dropout=0.2, own_dropout=0.0, lr=0.01, weight_decay=0.0, stop_on="score"),
-    "hagnn tuned link own": dict(intra_layers=2, type_bias=0.1, dropout=0.4, epochs=400, patience=60),
+    "hagnn tuned link own": dict(intra_layers=2, type_bias=0.1, beta=0.8, message_size=0.05, dropout=0.3,
+                                 epochs=400, patience=60),
     "hagnn tuned toy": dict(metapaths="APTPA", beta=0.8, message_size=1.0, own_dropout=0.0, dropout=0.2, lr=0.01),
     "hagnn tuned imdb": dict(metapaths="MDM,MAM,MKM,AMA,KMK", intra_layers=1, inter_layers=6, dropout=0.6,
                              lr=7e-3, weight_decay=1e-4, average=0.95, patience=5),
     "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", features="ids", intra_layers=1, beta=0.8, message_size=1.0,
                              label_smoothing=0.3, weight_decay=1e-3, epochs=130, patience=130),
-    "hagnn tuned acm": dict(inter_layers=3, attention_dropout=0.5, row_sum=1.0, label_smoothing=0.3,
-                            weight_decay=1e-4, patience=15),
+    "hagnn tuned acm": dict(inter_layers=3, attention_dropout=0.5, row_sum=1.0, weight_decay=1e-4, patience=15),
     "hagnn tuned freebase": dict(inter_layers=4, attention_dropout=0.3),
     "hagnn tuned lastfm": dict(near_negatives=0.5, epochs=130),
     "hagnn tuned pubmed": dict(features="ids", inter_layers=3, type_bias=0.1, slope=0.01, dropout=0.5,
@@ -54,7 +54,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "msgcn tuned link": dict(dropout=0.2, weight_decay=0.0, epochs=200, patience=30),
     "msgcn tuned link own": dict(lr=0.03, epochs=400, patience=60),
     "msgcn tuned acm-1500": dict(hidden=32, row_sum=1.0, lr=0.03, epochs=1000, patience=200),
-    "msgcn tuned dblp-1500": dict(hidden=32, row_sum=0.0, dropout=0.8, drop_input=False, weight_decay=1e-3,
+    "msgcn tuned dblp-1500": dict(hidden=16, row_sum=0.0, dropout=0.6, drop_input=False, weight_decay=1e-3,
                                   average=0.98, epochs=1000, patience=200),
     "msgcn paper": dict(row_sum=1.0, lr=5e-3, average=0.0, epochs=1000, patience=1000),
 

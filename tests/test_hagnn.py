@@ -36,7 +36,7 @@ def head(layer, k, h, v, around):
 
 def eta(layer, h, v, delta, beta, form):
     alpha, values = head(layer, 0, h, v, delta)
-    raw = {u: math.exp(n) if form == "softmax" else n for u, n in delta.items()}  # Eq. 6
+    raw = {u: {"softmax": math.exp(n), "linear": n, "even": 1}[form] for u, n in delta.items()}  # Eq. 6
     return {u: (1 - beta) * alpha[u] + beta * raw[u] / sum(raw.values()) for u in delta}, values  # Eq. 8
 
 
@@ -97,6 +97,11 @@ def test_model_and_variants_match_the_paper(seed, variant, changes):
     model = build(graph, variant=variant, plain=True, slope=0.2, **changes)
     want = by_the_paper(model, graph, variant, hagnn.Settings(heads=2, **changes))[nodes]
     assert_same_with_gradients(model(nodes), want, list(model.parameters()))
+
+
+def test_even_structural_weights():
+    model = build(graph := random_graph(0), plain=True, slope=0.2, delta="even")
+    torch.testing.assert_close(model(), by_the_paper(model, graph, "full", hagnn.Settings(heads=2, delta="even")))
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -76,7 +76,7 @@ def test_choice_follows_training_labels_and_no_others():
 
 
 def test_the_printed_choice_repeats_the_run(cli):
-    first = cli.train("--epochs", 2, "--device", "cpu")
+    first = cli.train("--epochs", 2, "--device", "cpu", "--metapaths", "auto")
     choice = cli.err.split("chose --metapaths ")[1].split()[0]
     assert search.parse(choice, toy_graph())
     assert (

@@ -44,7 +44,7 @@ def test_warnings():
     )
     more = torch.cat([x, graph.y[:, None] + torch.rand(300, 1), right, torch.rand(300, 1) < 0.5], 1)
     leaky = replace(
-        graph, x_dict={"author": more}, columns={"author": [*"wxyz", "code", "k=a", "k=b", "k=c", "test_mask"]}
+        graph, x_dict={"author": more}, columns={"author": [*"xyz", "code", "k=a", "k=b", "k=c", "test_mask"]}
     )
     assert [text.split()[1] for text in baselines.warnings(leaky, right)] == ["'test_mask'", "'code'", "'k'"]
 
@@ -120,7 +120,7 @@ def planted(folder, cause):
 @pytest.mark.parametrize("model", ["hagnn", "msgcn"])
 @pytest.mark.parametrize("cause", ["star", "budget"])
 def test_explanations_find_a_planted_cause(cli, tmp_path, model, cause):
-    cli.train("--dataset", planted(tmp_path, cause), "--model", model, "--epochs", 60)
+    cli.train("--dataset", planted(tmp_path, cause), "--model", model, "--epochs", 60 if model == "hagnn" else 400)
     for film in (1, 9, 33):
         text = cli.predict("--explain", f"title {film}")
         assert f"film f{film} (Title {film})\nprediction: hit" in text and "runner-up: flop" in text

@@ -177,7 +177,7 @@ def test_the_docs_recipe_makes_a_dataset(cli, tmp_path, monkeypatch):
         tmp_path / "raw.csv", index=False
     )
     monkeypatch.chdir(tmp_path)
-    exec(recipe, {})
+    exec("import os, pandas as pd\n" + recipe, {})
     assert len(recipe.strip().splitlines()) <= 5 and cli.train("--dataset", "films", "--label", "genre", "--epochs", 2)
     assert catalog.load("films", label="genre").num_nodes == {"actor": 36, "director": 9, "film": 90}
 
