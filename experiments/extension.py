@@ -26,17 +26,17 @@ from hagnn_tools.models import Blueprint
 from hagnn_tools.settings import Config
 from hagnn_tools.tasks import Classification
 
-STEPS, WIDTH = 4, 64
+STEPS, LABEL_STEPS, WIDTH, DROPOUT = 4, 4, 64, 0.5
 
 
-def means_along_paths(graph: HeteroGraph) -> dict[hagnn.Metapath, SumOfProducts]:
-    """For every path of up to STEPS steps from the target type, the matrix that averages over its ends."""
+def means_along_paths(graph: HeteroGraph, steps: int = STEPS) -> dict[hagnn.Metapath, SumOfProducts]:
+    """For every path of up to so many steps from the target type, the matrix that averages over its ends."""
     counter = PathCounter(graph.edge_index_dict, graph.num_nodes)
     adjacency = {(s, t): counter.matrix((s, r, t)) for s, r, t in metapaths.schema(graph) if not r}
     mean = {pair: sp.diags_array(1 / A.sum(1).clip(min=1), format="csr") @ A for pair, A in adjacency.items()}
     paths: list[hagnn.Metapath] = [(graph.target,)]
     for path in paths:
-        paths += [(*path, b) for a, b in adjacency if a == path[-1] and len(path) <= STEPS]
+        paths += [(*path, b) for a, b in adjacency if a == path[-1] and len(path) <= steps]
     return {path: SumOfProducts([[mean[step] for step in pairwise(path)]]) for path in paths[1:]}
 
 
@@ -59,7 +59,7 @@ class Extended(nn.Module):
         graph, means = run.graph, means_along_paths(run.graph)
         x_dict = model_inputs(graph, graph, run.config)
         self.hagnn, self.nodes, self.first = (model := run.build()), model.nodes, int(model.nodes[graph.target][0])
-        self.labels = label_inputs(graph, means)
+        self.labels = label_inputs(graph, means_along_paths(graph, LABEL_STEPS))
         self.types = list(graph.num_nodes)
         self.project = nn.ModuleList(
             hagnn.Projection(x_dict.get(t), n, hagnn.Settings(WIDTH)) for t, n in graph.num_nodes.items()
@@ -67,7 +67,7 @@ class Extended(nn.Module):
         self.means = means
         self.of_labels = nn.Linear(self.labels.shape[1], WIDTH)
         self.head = nn.Sequential(
-            nn.Dropout(0.5),
+            nn.Dropout(DROPOUT),
             nn.Linear((len(means) + 2) * WIDTH, WIDTH),
             nn.ELU(),
             nn.Dropout(0.5),

@@ -93,7 +93,7 @@ def _features(table: Table, columns: list[int], wanted: Sequence[str] | None, no
             continue
         cells = table.cells(i)
         kinds = {cell: k for k, cell in enumerate(dict.fromkeys(cells))}
-        parts = [[part.lower() for part in table.parts(cell)] for cell in kinds]
+        parts = [[normalize("NFKC", part).lower().rstrip(".") for part in table.parts(cell)] for cell in kinds]
         if wanted is None and len(values := sorted(set().union(*parts))) > min(CATEGORIES, len(cells) / 3):
             skipped.append(name)
             continue

@@ -77,10 +77,10 @@ class Blocks(nn.Module):
                 columns[np.arange(width) < degree[rows, None]] = self.pattern[rows].indices
                 block = torch.from_numpy(rows).to(device), torch.from_numpy(columns).to(device)
                 # A large graph keeps 4 bytes an edge, and works the rest out in every pass.
-                blocks.append(_expand(*block, h) if self.pattern.nnz * heads < 2**22 else block)
+                blocks.append(_expand(block, h) if self.pattern.nnz * heads < 2**22 else block)
             self._layouts[device, heads] = blocks, torch.from_numpy(place).to(device)
         blocks, places = self._layouts[device, heads]
-        return (block if len(block) == 3 else _expand(*block, h) for block in blocks), places
+        return (block if len(block) == 3 else _expand(block, h) for block in blocks), places
 
 
 def attend(graph: Blocks, h: Tensor, s: Tensor, t: Tensor, slope: float, dropout: float = 0.0) -> Tensor:
@@ -186,9 +186,9 @@ def _keep(p: float, lots: Tensor) -> Tensor:
     return lots.frac_().ge_(p).div_(1 - p)
 
 
-def _expand(rows: Tensor, columns: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _expand(block: tuple[Tensor, Tensor], h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A block with its bags. K heads are one head on a graph with K copies of each node: (R·K, W) rows of h."""
-    n, heads, _ = h.shape
+    (rows, columns), (n, heads, _) = block, h.shape
     bags = columns.clamp(max=n - 1)  # padding has weight 0, so any node can stand in
     if heads > 1:
         bags = (bags[:, None] * heads + torch.arange(heads, dtype=bags.dtype, device=bags.device)[:, None]).flatten(

@@ -97,12 +97,17 @@ def communities():
 
 
 @pytest.mark.parametrize("model", ["hagnn", "msgcn"])
-@pytest.mark.parametrize("plain", [False, True])
-def test_links_are_learnt(model, plain):
-    run = train.train(communities(), model=model, link="takes", epochs=40, plain=plain)
+@pytest.mark.parametrize(("plain", "negatives"), [(False, "one"), (False, "all"), (True, "one")])
+def test_links_are_learnt(model, plain, negatives):
+    run = train.train(communities(), model=model, link="takes", epochs=50, plain=plain, negatives=negatives)
     assert run.report["test"]["roc_auc"] > 0.85 and run.report["history"][-1]["loss"] > 0
     best = {user: item for user, item, _ in run.predictions()[::-1]}
     assert sum(int(user) % 6 == int(item) % 6 for user, item in best.items()) > 100
+
+
+def test_no_training_link_is_drawn_as_a_non_link():
+    drawn = (task := LinkPrediction(communities(), Config(link="takes"))).training_pairs()
+    assert pairs(task, drawn, 0) and not set(pairs(task, drawn, 0)) & set(pairs(task, drawn, 1))
 
 
 def test_near_negatives_end_two_steps_away():
