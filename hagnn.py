@@ -339,9 +339,12 @@ class LinkDecoder(nn.Module):
         super().__init__()
         self.W_r = nn.Parameter(torch.eye(width) / width**0.5)  # it starts as a scaled dot product
 
-    def forward(self, z_head: Tensor, z_tail: Tensor, pairs: Tensor) -> Tensor:
+    def forward(self, z_head: Tensor, z_tail: Tensor, pairs: Tensor | None = None) -> Tensor:
         # Eq. 16: prob(u, v) = σ(z_vᵀ·W_r·z_u). This returns the logit.
-        return ((z_head @ self.W_r).index_select(0, pairs[0]) * z_tail.index_select(0, pairs[1])).sum(1)  # (pairs,)
+        zW = z_head @ self.W_r
+        if pairs is None:
+            return zW @ z_tail.T  # (heads, tails): all pairs
+        return (zW.index_select(0, pairs[0]) * z_tail.index_select(0, pairs[1])).sum(1)  # (pairs,)
 
 
 def link_loss(logits: Tensor, y: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ def explanation(run: Run, graph: HeteroGraph, name: str) -> Iterator[str]:
     t, i = explain.find_node(graph, head, name)
     yield explain.node_names(graph, t)[i]
     table = run.table(graph, run.outputs(graph), heads=slice(i, i + 1))[1:] if t == head else []
-    rows = [row for row in table if row[0] == graph.node_ids(t)[i]]
+    rows = table if run.config.task == "link" else table[i : i + 1]
     yield from (f"prediction: {row[1] or '(no label)'}, confidence {row[2]:.4f}" for row in rows)
     best = graph.node_ids(tail).index(rows[0][1]) if rows and run.config.task == "link" else 0
     if run.samples_new_nodes(graph):

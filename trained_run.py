@@ -82,9 +82,8 @@ class Run:
         if self.config.task != "link":
             labelled = graph if graph is self.grown else self.graph
             return list(predictions.class_rows(graph, labelled, outputs[labelled.target][1]))
-        z_head, z_tail = (outputs[t][0] for t in self.blueprint.types)
-        z_head, scale = z_head @ self.weights["decoder.W_r"].cpu(), self.report.get("calibration", [1.0, 0.0])
-        return list(predictions.link_rows(graph, self.graph, z_head, z_tail, scale, heads))
+        decoder, scale = self.blueprint.decoder(self.weights), self.report.get("calibration", [1.0, 0.0])
+        return list(predictions.link_rows(graph, self.graph, decoder, outputs, scale, heads))
 
     def predictions(self, graph: HeteroGraph | None = None) -> list[tuple[str, str, float]]:
         """(id, prediction, confidence) for each target node, or for each head's best new links."""

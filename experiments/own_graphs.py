@@ -107,7 +107,7 @@ def report(lab: Lab, name: str, seed: int, **settings: Any) -> Report:
             U, S, V = scipy.sparse.linalg.svds(task.known.astype(float), 16, random_state=0)
             heads = np.flatnonzero(np.diff(task.test_links.indptr))
             z_head, z_tail = torch.from_numpy((U * S)[heads]), torch.from_numpy(V.T.copy())
-            lists = ranking.best_tails(z_head, z_tail, (task.known + task.val_links)[heads])
+            lists = ranking.best_tails(torch.inner, z_head, z_tail, (task.known + task.val_links)[heads])
             found["baselines"]["SVD"] = {"recall_at_10": ranking.recall(*lists, task.test_links[heads])}
         return found
 

@@ -11,7 +11,7 @@ import graph_ops as ops
 import hagnn
 import msgcn
 from data import HeteroGraph, InputError
-from hagnn_tools.features import feature_names
+from hagnn_tools.features import feature_names, model_inputs
 from hagnn_tools.grown import known_neighbors
 from hagnn_tools.kernels import Blocks
 from hagnn_tools.matrices import undirected
@@ -119,7 +119,7 @@ def moves(blueprint: Blueprint, model: Encoder | LinkModel, graph: HeteroGraph, 
             hooks.enter_context(parts[s].register_forward_hook(lambda _, __, out, s=s: h.setdefault(s, 1 * out)))
         logits = model(torch.stack([v, model.nodes[blueprint.types[-1]][tail]]))[0]
     if isinstance(model, LinkModel):
-        margin, goal = logits, "the first link"
+        margin, goal = logits[1], "the first link"
     else:
         first, second = logits.topk(2).indices.tolist()
         margin, goal = logits[first] - logits[second] * (old.y.dim() == 1), old.classes[first]
@@ -143,5 +143,8 @@ def moves(blueprint: Blueprint, model: Encoder | LinkModel, graph: HeteroGraph, 
     for s, gradient in zip(h, gradients[len(h) :], strict=True):
         if columns := feature_names(old, s, blueprint.config):
             # A row of W belongs to one column, so its gradient × input sums that column over all nodes.
-            by_column = (gradient * parts[s].W).sum(1).detach().cpu()
-            yield from strongest(columns, range(len(columns)), {"effect": by_column}, f"column of {s}")
+            effects = {"effect": (gradient * parts[s].W).sum(1).detach().cpu()}
+            if s == t:
+                x = ops.as_tensor(model_inputs(graph, old, blueprint.config)[t][[i]]).to_dense()[0]
+                effects = {"own": x * (parts[t].W @ by_node[t][i]).detach().cpu()} | effects
+            yield from strongest(columns, range(len(columns)), effects, f"column of {s}")

@@ -162,8 +162,9 @@ class MSGCN(msgcn.MSGCN):
 
 
 class LinkDecoder(hagnn.LinkDecoder):
-    def forward(self, z_head: Tensor, z_tail: Tensor, pairs: Tensor) -> Tensor:
-        return _PairProducts.apply((z_head @ self.W_r).to(z_tail.dtype), z_tail, pairs)
+    def forward(self, z_head: Tensor, z_tail: Tensor, pairs: Tensor | None = None) -> Tensor:
+        zW = (z_head @ self.W_r).to(z_tail.dtype)
+        return matmul(z_tail, zW.T).T if pairs is None else _PairProducts.apply(zW, z_tail, pairs)
 
 
 class _PairProducts(torch.autograd.Function):

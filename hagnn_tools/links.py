@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import graph_ops as ops
@@ -16,7 +15,7 @@ import hagnn
 from data import NO_EDGES, HeteroGraph, InputError, Relation
 from hagnn_tools import metrics, ranking
 from hagnn_tools.grown import Outputs, nodes_of
-from hagnn_tools.matrices import SumOfProducts, joined, matmul, to_scipy, undirected
+from hagnn_tools.matrices import SumOfProducts, joined, to_scipy, undirected
 from hagnn_tools.models import LinkModel, Model, pick_device
 from hagnn_tools.settings import Config
 
@@ -160,16 +159,17 @@ class LinkPrediction:
         if self.config.negatives == "one":
             pairs = self.training_pairs()
             return hagnn.link_loss(decoder(z_head, z_tail, pairs[:2]), pairs[2])
-        # Eq. 16 over all pairs, per link. It is the loss as if none were a link, less each link's logit.
+        # Eq. 16 over all pairs, per link: the loss as if no pair were a link, put right for those that are.
         count = max(64, self.PAIRS // len(z_head))
         some = z_tail.index_select(0, self._draw(self.tails, count)) if count < self.tails else z_tail
-        as_if_none = F.softplus(matmul(z_head @ decoder.W_r, some.T) + self.prior).sum() * self.tails / len(some)
-        return as_if_none / self.links.shape[1] - (decoder(z_head, z_tail, self.links) + self.prior).mean()
+        pairs, links = decoder(z_head, some) + self.prior, decoder(z_head, z_tail, self.links) + self.prior
+        as_if_none = hagnn.link_loss(pairs, torch.zeros_like(pairs)) * len(z_head) * self.tails / len(links)
+        return as_if_none + hagnn.link_loss(links, torch.ones_like(links)) - hagnn.link_loss(links, 0 * links.detach())
 
     def _ranked(self, z: Any, heads: np.ndarray, known: sp.csr_array, pairs: int) -> tuple[Tensor, Tensor, np.ndarray]:
         """The best tails of as many of these heads as give so many pairs, and those heads."""
         heads = np.random.default_rng(0).permutation(heads)[: max(256, pairs // self.tails)]
-        return *ranking.best_tails(z[1][heads] @ z[0].W_r, z[2], known[heads]), heads
+        return *ranking.best_tails(z[0], z[1][heads], z[2], known[heads]), heads
 
     def _recall(self, z: Any, truth: sp.csr_array, known: sp.csr_array, pairs: int) -> float:
         best, tails, heads = self._ranked(z, np.flatnonzero(np.diff(truth.indptr)), known, pairs)

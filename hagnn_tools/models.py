@@ -51,10 +51,10 @@ class LinkModel(nn.Module):
         return self.encoder.classify(z)
 
     def forward(self, nodes: ops.Nodes = None) -> Tensor:
-        """The logits of links from each of these nodes to the one before it, and from the first to the last."""
+        """The logits of links among these nodes: the mean of the decoder's two ways, so that the check runs both."""
         z = self.embed(nodes)
-        heads = torch.arange(len(z), device=z.device)
-        return self.decoder(z, z, torch.stack([heads, heads.roll(1)]))
+        pairs = torch.cartesian_prod(*[torch.arange(len(z), device=z.device)] * 2).T
+        return (self.decoder(z, z) + self.decoder(z, z, pairs).view(len(z), -1)) / 2
 
 
 def pick_device(name: str) -> torch.device:
@@ -105,6 +105,12 @@ class Blueprint:
             raise InputError(f"the run's {name} does not fit {self.config.model}.py; has that file been edited?")
         model.load_state_dict(weights)
         return model.eval()
+
+    def decoder(self, weights: Mapping[str, Tensor]) -> hagnn.LinkDecoder:
+        """A link model's decoder alone, on the CPU."""
+        decoder = hagnn.LinkDecoder(len(weights["decoder.W_r"]))
+        decoder.load_state_dict({name: weights[f"decoder.{name}"] for name in decoder.state_dict()})
+        return decoder if self.config.plain else fast.speed_up(decoder)
 
 
 def checked(config: Config, say: Callable[[str], None]) -> Config:

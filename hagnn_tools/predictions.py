@@ -11,13 +11,12 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from data import HeteroGraph
 from hagnn_tools import ranking
 from hagnn_tools.grown import Outputs
 from hagnn_tools.matrices import joined
-from hagnn_tools.shell import Progress
 
 Row = tuple[Any, ...]  # id, prediction and confidence, and for a class also split, true label and probabilities
 
@@ -41,13 +40,13 @@ def class_rows(graph: HeteroGraph, labelled: HeteroGraph, p: Tensor) -> Iterator
 
 
 def link_rows(
-    graph: HeteroGraph, old: HeteroGraph, z_head: Tensor, z_tail: Tensor, calibration: list[float], only: slice
+    graph: HeteroGraph, old: HeteroGraph, decoder: nn.Module, outputs: Outputs, calibration: list[float], only: slice
 ) -> Iterator[Row]:
-    """A header, and a row for each of a head's best new links. z_head includes W_r."""
+    """A header, and a row for each of the best new links of these heads."""
     assert old.link
     (head, _, tail), links = old.link, torch.cat([graph.edge_index_dict[old.link], old.held_out], 1)
     known = joined(replace(graph, edge_index_dict={old.link: links}), head, tail)
-    best, index = ranking.best_tails(z_head[only], z_tail, known[only], Progress(wait=True).update)
+    best, index = ranking.best_tails(decoder, outputs[head][0][only], outputs[tail][0], known[only])
     heads, tails, found = graph.node_ids(head)[only], graph.node_ids(tail), best.isfinite()
     p = (calibration[0] * best[found] + calibration[1]).sigmoid()
     yield "id", "prediction", "confidence"

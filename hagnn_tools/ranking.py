@@ -8,20 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hagnn_tools.matrices import matmul
+from hagnn_tools.shell import Progress
 
 TOP, GROUP = 10, 64  # tails listed for each head; tails that share a maximum
 
 
 @torch.no_grad()
 def best_tails(
-    z_head: Tensor, z_tail: Tensor, known: sp.csr_array, tell: Callable[[str], None] = lambda _: None
+    decoder: Callable[[Tensor, Tensor], Tensor], z_head: Tensor, z_tail: Tensor, known: sp.csr_array
 ) -> tuple[Tensor, Tensor]:
-    """The largest entries of z_head·z_tailᵀ outside `known`, and their columns: (heads, TOP), filled up with −inf."""
-    tails, found = len(z_tail), []
-    z_tail, step = F.pad(z_tail, (0, 0, 0, -tails % GROUP)), max(128, 2**21 // tails)
+    """Each head's largest logits outside `known`, and their tails: (heads, TOP), filled up with −inf."""
+    tails, found, progress = len(z_tail), [], Progress(wait=True)
+    z_tail, step = F.pad(z_tail, (0, 0, 0, -tails % GROUP)), max(64, 2**21 // tails)
     for start in range(0, len(z_head), step):
-        logits = matmul(z_tail, z_head[start : start + step].T)  # (tails, step)
+        logits = decoder(z_head[start : start + step], z_tail).T  # (tails, step)
         logits[tails:] = -torch.inf
         heads, known_tails = (torch.from_numpy(index).long() for index in known[start : start + step].nonzero())
         logits[known_tails, heads] = -torch.inf
@@ -31,8 +31,7 @@ def best_tails(
         columns = (groups[:, :, None] * GROUP + torch.arange(GROUP, device=groups.device)).flatten(1)
         best, place = logits.T.gather(1, columns).topk(TOP)
         found.append((best.cpu(), columns.gather(1, place).clamp(max=tails - 1).cpu()))
-        if start:
-            tell(f"ranking the tails: {start:,} of {len(z_head):,} heads")
+        progress.update(f"ranking the tails: {start:,} of {len(z_head):,} heads")
     return torch.cat([best for best, _ in found]), torch.cat([columns for _, columns in found])
 
 

@@ -39,7 +39,11 @@ def claim(folder: Path, names: Sequence[str], overwrite: bool) -> Iterator[None]
                 import fcntl
 
                 stack.callback(os.close, lock := os.open(folder, os.O_RDONLY))
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except OSError as error:  # any other error is from a file system without locks
+                    if isinstance(error, BlockingIOError):
+                        raise
             _move_in(folder)  # a process may have been killed in the middle of this
             shutil.rmtree(folder / PARTIAL, ignore_errors=True)
             (folder / PARTIAL).mkdir()
@@ -53,7 +57,7 @@ def claim(folder: Path, names: Sequence[str], overwrite: bool) -> Iterator[None]
                 raise InputError(f"--out {folder} cannot be used: {name} in it is a folder")
             if (folder / name).exists() and not overwrite:
                 raise InputError(f"{folder} already holds {name}; choose another --out, or add --overwrite")
-        if any(folder.glob("*__*__*.csv")):
+        if "predictions.csv" in names and any(folder.glob("*__*__*.csv")):
             raise InputError(f"--out {folder} holds a dataset, whose reader would take predictions.csv for a type")
         yield
 

@@ -37,7 +37,7 @@ class Progress:
 
     def __init__(self, quiet: bool = False, wait: bool = False) -> None:
         self.quiet, self.live = quiet, sys.stderr.isatty()
-        self.last = time.monotonic() - 9 if wait else -float("inf")  # work of under a second need not report
+        self.last = time.monotonic() + (2 if self.live else -8) if wait else -float("inf")  # short work need not report
 
     def say(self, text: str) -> None:
         if not self.quiet:

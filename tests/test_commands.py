@@ -199,7 +199,7 @@ def test_explained_attention_is_the_papers(cli, films):
 def grow(films):
     """Add a linked film, a lone one and an actor, and turn the old rows round."""
     header, *rows = (films / "film.csv").read_text().splitlines()
-    (films / "film.csv").write_text("\n".join([header, "new,,,1800,90,", "lone,,,2000,90,", *rows[::-1]]))
+    (films / "film.csv").write_text("\n".join([header, "new,,,,,", "lone,,,1800,90,", *rows[::-1]]))
     edit(films / "film__about__keyword.csv", "\n", "\nnew,spy\nnew,heist\nnew,ransom\n")
 
 

@@ -96,6 +96,8 @@ EDITS = {
     "gatv2": ("hagnn", GATV2),
     "only-in-training": ("hagnn", [("self.beta) * alpha", "self.beta) * self.dropout(alpha)")]),
     "eq12": ("hagnn", [("[h_intra, self.W_m(h_inter)]", "[0 * h_intra, self.W_m(h_inter)]")]),
+    "eq16": ("hagnn", [("zW = z_head @", "zW = z_head.tanh() @")]),
+    "link-loss": ("hagnn", [("(logits, y.to(logits))", "(logits, 0.9 * y.to(logits))")]),
     "eq7": ("msgcn", [("self.w[:, :, None] * torch.stack(Z)", "self.w[:, :, None].sqrt() * torch.stack(Z)")]),
     "degrees": ("msgcn", [("return D / D.sum(0)", "return D / D.amax(0)")]),
 }  # fmt: skip
@@ -110,9 +112,13 @@ def test_an_edit_changes_what_the_command_trains(name, cli, tmp_path):
     for old, new in changes:
         edit(copy / f"{module}.py", old, new)
     flags = ["--model", "msgcn" if module == "msgcn" else "hagnn", "--epochs", "2", "--device", "cpu"]
+    flags += ["--link", "writes"] * (name in ("eq16", "link-loss"))
     how = dict(cwd=copy, capture_output=True, text=True, check=True)
     said = subprocess.run([sys.executable, "train.py", *flags, "--out", "run"], **how).stderr
-    edited, inherited = json.loads((copy / "run" / "results.json").read_text()), name in ("eq12", "degrees")
+    edited, inherited = (
+        json.loads((copy / "run" / "results.json").read_text()),
+        name in ("eq12", "degrees", "link-loss"),
+    )
     assert said.count("run as written") == edited["config"]["plain"] == (not inherited)
     assert edited["runs"][0]["history"] != cli.train(*flags, *["--plain"] * (not inherited))["runs"][0]["history"]
     if name == "gatv2":

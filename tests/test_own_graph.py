@@ -64,7 +64,7 @@ def test_the_command_shows_baselines_and_the_epoch_limit(cli, films):
 @pytest.mark.parametrize(("heads", "tails"), [(5, 3), (300, 1000), (140, 20_000)])
 def test_best_tails_are_those_of_a_full_sort(heads, tails):
     a, b, known = torch.randn(heads, 4).double(), torch.randn(tails, 4).double(), torch.rand(heads, tails) < 0.3
-    best, index = ranking.best_tails(a, b, sp.csr_array(known.numpy()))
+    best, index = ranking.best_tails(torch.inner, a, b, sp.csr_array(known.numpy()))
     want = (a @ b.T).masked_fill(known, -torch.inf).topk(min(10, tails))
     torch.testing.assert_close(best[:, :tails], want.values)
     assert index[best.isfinite()].equal(want.indices[want.values.isfinite()])
