@@ -149,7 +149,11 @@ def _edges(relation: Relation, edges: Any) -> Tensor:
     if hasattr(edges, "columns") or sp.issparse(edges) or getattr(edges, "layout", torch.strided) != torch.strided:
         raise InputError(f"{advice}, such as numpy.stack(A.nonzero()) of a matrix, or table.to_numpy().T")
     edges = _tensor(edges, advice)
-    if not isinstance(relation, tuple) or list(map(type, relation)) != [str] * 3 or edges.shape[:-1] != (2,):
+    if (
+        not isinstance(relation, tuple)
+        or [isinstance(x, str) for x in relation] != [True] * 3
+        or edges.shape[:-1] != (2,)
+    ):
         raise InputError(advice)
     if edges.numel() and (edges.is_floating_point() or edges.dtype == torch.bool or edges.long().min() < 0):
         raise InputError(f"{relation}: nodes must be whole numbers from 0")

@@ -76,7 +76,9 @@ def peers(lab: Lab) -> None:
             lab.progress.say(f"timing {(name := f'{dataset}, 8 heads of {head_dim}, {layers} layers')}")
             shape = asdict(hagnn.Settings(head_dim=head_dim, inter_layers=layers)) | PRESETS[f"hagnn * {dataset}"]
             epochs = 12 if dataset == "imdb" and head_dim == 8 else 5
-            settings = asdict(lab.setup(dataset, **shape, features="given", device="cpu", epochs=epochs)[1])
+            settings = asdict(
+                lab.setup(dataset, **shape, features="given", own_dropout=0.0, device="cpu", epochs=epochs)[1]
+            )
             codes = [code for code in ["linear", "softmax", *others.split()] if peer or code in OURS]
             m = lab.kept(("peers", settings, codes, lab.seeds), partial(_side_by_side, settings, codes, lab.seeds))
             for code in codes:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 from unicodedata import normalize
 
@@ -12,7 +13,7 @@ from data import File, HeteroGraph, InputError, encode_labels
 from hagnn_tools.tables import MISSING, Table, canonical
 
 SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-COUNTER = re.compile(r"|index|level_0|unnamed: 0[.\d]*|\.\.\.1")  # what pandas and R call their row numbers
+COUNTER = re.compile(r"|index|level_0|unnamed: 0[.\d]*|\.\.\.1|row(_?id|names)?|#")  # names of row numbers
 NO_TABLE = re.compile(r"png|jpe?g|svg|pdf|md|html|py|r|ipynb|sh|sql")
 CATEGORIES = 100  # the most values of a column of text that becomes features
 
@@ -61,20 +62,23 @@ def _edge_columns(table: Table, s: str, t: str) -> list[int]:
 
 def _id_column(table: Table, t: str, used: Collection[str]) -> tuple[int, list[int]]:
     """A node file's id column, and its other columns. `used` are the ids that the relations have."""
-    own = sorted(_naming(table, t), key=lambda i: "id" not in table.header[i].replace(t, ""))
-    named = own + [i for i, name in enumerate(table.header) if name in ("id", "_id", "node_id")]
-    # R reads its own row numbers back as X.
-    counters = [
-        i for i, h in enumerate(table.header[:3]) if COUNTER.fullmatch(h) or h == "x" and _counts_rows(table, i)
+    header = table.header
+    own = [i for i in _naming(table, t) if header[i] == t or header[i][-1] not in "12xy"]  # point_x is a feature
+    named = sorted(own, key=lambda i: "id" not in header[i].replace(t, ""))
+    named += [i for i, name in enumerate(header) if name in ("id", "_id", "node_id")]
+    # Row numbers lead the table, or count its rows. R reads its own back as X.
+    counters = list(takewhile(lambda i: COUNTER.fullmatch(header[i]), range(len(header))))
+    counters += [
+        i for i, name in enumerate(header) if (COUNTER.fullmatch(name) or name == "x") and _counts_rows(table, i)
     ]
-    rest = [i for i in range(len(table.header)) if i not in named + counters]
+    rest = [i for i in range(len(header)) if i not in named + counters]
     first = [i for i in rest[:1] if not counters or len(set(table.cells(i))) == len(table.lines)]
     hits = {i: sum(node in used for node in set(table.ids(i))) for i in named + first + counters}
     # A named column stands unless it misses the relations. A counter fits small numbers by chance, so it comes last.
     tried = named if any(hits[i] for i in named) else list(hits)
     column = next(i for i in tried if 2 * hits[i] >= max(hits[j] for j in tried))
     column = named[0] if named and column in counters else column
-    return column, [i for i in rest if i != column]
+    return column, [i for i in rest + [i for i in own if "id" not in header[i].replace(t, "")] if i != column]
 
 
 def _features(table: Table, columns: list[int], wanted: Sequence[str] | None, notes: list[str]) -> dict[str, Any]:
@@ -101,6 +105,8 @@ def _features(table: Table, columns: list[int], wanted: Sequence[str] | None, no
         features |= {f"{name}={value}": np.array([value in p for p in parts], float)[kind] for value in values}
     for name in sorted(set(wanted or ()) - features.keys()):
         raise table.header_fault(f"the run was trained on {name!r}, which is missing")
+    if categories := sorted({name.partition("=")[0] for name in features.keys() - table.header if wanted is None}):
+        notes.append(f"{table.file.name}: read these columns as categories: {', '.join(categories)}")
     if skipped:
         notes.append(f"{table.file.name}: skipped the columns of text with many values: {', '.join(skipped)}")
     return features

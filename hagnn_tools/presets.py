@@ -23,11 +23,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "* * benchmark": dict(scale="none"),  # their features are word counts and vectors, on one scale already
 
     "hagnn tuned": dict(delta="linear"),
-    "hagnn tuned own": dict(intra_layers=1, label_smoothing=0.3, own_dropout=0.7, dropout=0.7, lr=0.02, patience=40),
-    "hagnn tuned link": dict(dropout=0.2, own_dropout=0.0, lr=0.01, weight_decay=0.0, stop_on="score"),
+    "hagnn tuned own": dict(intra_layers=1, label_smoothing=0.3, own_dropout=0.5, dropout=0.7, weight_decay=1e-3,
+                            patience=40),
+    "hagnn tuned link": dict(dropout=0.2, own_dropout=0.0, weight_decay=0.0, stop_on="score"),
     "hagnn tuned link own": dict(intra_layers=2, type_bias=0.1, beta=0.8, message_size=0.05, dropout=0.3,
                                  epochs=400, patience=60),
-    "hagnn tuned toy": dict(metapaths="APTPA", beta=0.8, message_size=1.0, own_dropout=0.0, dropout=0.2, lr=0.01),
+    "hagnn tuned toy": dict(metapaths="APTPA", beta=0.8, message_size=1.0, own_dropout=0.0, dropout=0.2),
     "hagnn tuned imdb": dict(metapaths="MDM,MAM,MKM,AMA,KMK", intra_layers=1, inter_layers=6, dropout=0.6,
                              lr=7e-3, weight_decay=1e-4, average=0.95, patience=5),
     "hagnn tuned dblp": dict(metapaths="APTPA,APCPA", features="ids", inter_layers=3, beta=0.8, message_size=1.0,

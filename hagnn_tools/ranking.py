@@ -18,7 +18,8 @@ def best_tails(
     decoder: Callable[[Tensor, Tensor], Tensor], z_head: Tensor, z_tail: Tensor, known: sp.csr_array
 ) -> tuple[Tensor, Tensor]:
     """Each head's largest logits outside `known`, and their tails: (heads, TOP), filled up with −inf."""
-    tails, found, progress = len(z_tail), [], Progress(wait=True)
+    tails, progress = len(z_tail), Progress(wait=True)
+    best, index = z_head.new_empty(len(z_head), TOP), z_head.new_empty(len(z_head), TOP, dtype=torch.long)
     z_tail, step = F.pad(z_tail, (0, 0, 0, -tails % GROUP)), max(64, 2**21 // tails)
     for start in range(0, len(z_head), step):
         logits = decoder(z_head[start : start + step], z_tail).T  # (tails, step)
@@ -29,10 +30,10 @@ def best_tails(
         maxima = logits.unflatten(0, (-1, GROUP)).amax(1).T
         groups = maxima.topk(min(TOP, maxima.shape[1])).indices
         columns = (groups[:, :, None] * GROUP + torch.arange(GROUP, device=groups.device)).flatten(1)
-        best, place = logits.T.gather(1, columns).topk(TOP)
-        found.append((best.cpu(), columns.gather(1, place).clamp(max=tails - 1).cpu()))
+        best[start : start + step], place = logits.T.gather(1, columns).topk(TOP)
+        index[start : start + step] = columns.gather(1, place).clamp(max=tails - 1)
         progress.update(f"ranking the tails: {start:,} of {len(z_head):,} heads")
-    return torch.cat([best for best, _ in found]), torch.cat([columns for _, columns in found])
+    return best.cpu(), index.cpu()
 
 
 def hits(best: Tensor, tails: Tensor, truth: sp.csr_array) -> Tensor:

@@ -24,7 +24,14 @@ def script(name, *arguments, before=""):
 
 @pytest.mark.parametrize(
     ("name", "tables", "pictures"),
-    [("hagnn_paper", 13, 3), ("msgcn_paper", 5, 4), ("benchmark", 3, 0), ("extension", 1, 0)],
+    [
+        ("hagnn_paper", 15, 3),
+        ("msgcn_paper", 5, 4),
+        ("benchmark", 3, 0),
+        ("extension", 1, 0),
+        ("own_graphs", 3, 0),
+        ("tuning", 1, 0),
+    ],
 )
 def test_quick_mode(name, tables, pictures, tmp_path):
     done = script(name, "all", "--quick", "--out", tmp_path)

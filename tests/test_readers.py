@@ -102,7 +102,7 @@ def test_csv(tmp_path):
     assert graph.ids == {"a": ["007", "7", "8", "new"], "b": ["7"]} and graph.classes == ["p", "q"]
     assert graph.y.tolist() == [[1, 1], [0, 1], [0, 0], [0, 0]] and graph.split["test"].tolist() == [1]
     assert graph.edge_index_dict["a", "r", "b"].tolist() == [[0, 3], [0, 0]]
-    assert model_inputs(graph, graph, Config())["a"].tolist() == [[-1], [0], [1], [0]]
+    assert model_inputs(graph, graph, Config())["a"].sinh()[:, 0].tolist() == pytest.approx([-1, 0, 1, 0])
     assert all(word in " ".join(graph.notes) for word in ("town", "weight", "'new'"))
 
 

@@ -12,6 +12,7 @@ import train
 from hagnn_tools import catalog
 
 pytestmark = pytest.mark.usefixtures("real_data")
+TABLE_XII = dict(imdb="AMDMA,AMA,KMAMK,KMK", dblp="APTPA,APA,PAP,PTP", pubmed="GSDG,GCG,CGDC,CSDC")
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("real_data")
     ],
 )
 def test_describe(cli, name, figures):
-    assert cli.call(train, "--dataset", name, "--describe", "--preset", "paper") == 0
+    assert cli.call(train, "--dataset", name, "--describe", "--metapaths", TABLE_XII.get(name, "auto")) == 0
     assert [figure for figure in figures if figure not in cli.out] == [] and "note:" not in cli.out
 
 
@@ -82,3 +83,11 @@ def test_four_copied_files_train_on_imdb(real_data, tmp_path, model):
         program = program.replace("hagnn", "msgcn").replace("HAGNN", "MSGCN").replace(" metapaths,", "")
     shutil.copy(real_data / "IMDB.zip", tmp_path)
     assert float(run_beside_copies(tmp_path, program, "hagnn", "msgcn", "graph_ops", "data").split()[-1]) > 0.45
+
+
+def test_dblps_intra_type_message_is_alive():
+    """The L2 penalty shrinks the phase's weights within these epochs, so only a fixed size keeps its message."""
+    run = train.train(catalog.load("dblp"), dataset="dblp", epochs=40, device="cpu")
+    h = run.model.projections["author"]()
+    added = run.model.intra["author"][0](h, run.model.fused["author"]) - h
+    assert (added - added.mean(0)).norm() > 0.5 * h.norm() and run.report["val"]["micro_f1"] > 0.92

@@ -251,3 +251,9 @@ def test_train_takes_the_commands_flags(tmp_path):
             quick(graph, **settings)
     with pytest.raises(InputError, match="cannot read a dict"):
         quick({})
+
+
+def test_a_feature_that_is_named_like_an_id_or_a_counter_stays(tmp_path):
+    tables = frames()
+    tables["film"] = tables["film"][["film_id", "year", "label"]].assign(index=np.arange(60) % 7, film_x=1.5, films=2.5)
+    assert read_graph(write(tmp_path, tables, SAVES["default"])).columns["film"] == ["film_x", "films", "index", "year"]
