@@ -139,7 +139,8 @@ class MSGCN(nn.Module):
         self.width, self.dropout = settings.hidden, nn.Dropout(settings.dropout)
         # Authors' code: all subgraphs share W⁽⁰⁾ and W⁽¹⁾, and both layers have a bias.
         self.content = contents(x_dict, num_nodes, settings.hidden)
-        self.bias = nn.Parameter(torch.zeros(settings.hidden))
+        # Authors' code: it starts at random. From 0, most ReLUs can die on a dense graph, whose rows are all alike.
+        self.bias = nn.Parameter(torch.empty(settings.hidden).uniform_(-1, 1) / settings.hidden**0.5)
         self.W1 = nn.Linear(settings.hidden, classes)
 
         self.groups = groups or edge_types(edge_index_dict, num_nodes)

@@ -26,7 +26,7 @@ from hagnn_tools.models import Blueprint
 from hagnn_tools.settings import Config
 from hagnn_tools.tasks import Classification
 
-STEPS, LABEL_STEPS, WIDTH, DROPOUT = 4, 4, 64, 0.5
+STEPS, LABEL_STEPS, WIDTH, DROPOUT = 4, 6, 64, 0.8
 
 
 def means_along_paths(graph: HeteroGraph, steps: int = STEPS) -> dict[hagnn.Metapath, SumOfProducts]:

@@ -15,7 +15,7 @@ import train
 from data import split_nodes
 
 FOLDS = 5
-TABLE_XII = dict(metapaths="AMDMA,AMA,KMAMK,KMK", intra_layers=2, attention_dropout=0.2, patience=10)
+TABLE_XII = dict(metapaths="AMDMA,AMA,KMAMK,KMK", intra_layers=2, attention_dropout=0.2)
 SHORT_PATHS = TABLE_XII | dict(metapaths="MDM,MAM,MKM,AMA,KMK")
 SHALLOW = dict(intra_layers=1, inter_layers=2, epochs=130, patience=20)
 # Each is a change from the preset.
