@@ -61,11 +61,11 @@ def test_early_stopping_restores_the_best_weights():
 
 
 def test_the_loop_is_adam_with_an_average():
-    config = train.Config(model="msgcn", lr=0.1, weight_decay=0.01, average=0.5, dropout=0, epochs=3, device="cpu")
+    config = train.Config(model="msgcn", lr=0.01, weight_decay=0.01, average=0.5, dropout=0, epochs=3, device="cpu")
     task = tasks.make_task(toy_graph(), config)
     ours = train.planning.plan(task.graph, config, print).build()
     theirs, seen = copy.deepcopy(ours), []
-    optimizer = torch.optim.Adam(theirs.parameters(), 0.1, weight_decay=0.01)
+    optimizer = torch.optim.Adam(theirs.parameters(), 0.01, weight_decay=0.01)
     for _ in range(3):
         optimizer.zero_grad()
         task.loss(theirs).backward()
