@@ -98,8 +98,8 @@ class LinkPrediction:
 
         # What a training step needs goes to the device now.
         non_links, device = NonLinks(self.graph, self.head, self.tail), pick_device(config.device)
-        self.near_share, self.generator = config.near_negatives, torch.Generator(device).manual_seed(config.seed)
-        heads = rng.choice(self.train[0].numpy(), min(32 * self.train.shape[1], 2**22) if self.near_share else 0)
+        self.generator = torch.Generator(device).manual_seed(config.seed)
+        heads = rng.choice(self.train[0].numpy(), min(32 * self.train.shape[1], 2**22) if config.near_negatives else 0)
         self.near = non_links.near(heads, rng).to(device)
         self.taken = self._keys(torch.from_numpy(np.stack(non_links.taken.nonzero())).long()).unique().to(device)
         self.links = torch.from_numpy(np.stack(self._matrix(self.train).nonzero())).long().to(device)
@@ -146,7 +146,7 @@ class LinkPrediction:
         """Training links and about as many fresh non-links: (3, P)."""
         count = self.links.shape[1]
         links = self.links[:, self._draw(count, self.BATCH)] if count > self.BATCH else self.links
-        near = round(self.near_share * links.shape[1]) * bool(self.near.numel())
+        near = round(self.config.near_negatives * links.shape[1]) * bool(self.near.numel())
         heads = links[0, self._draw(links.shape[1], links.shape[1] - near)] if near else links[0]
         uniform = torch.stack([heads, self._draw(self.tails, len(heads))])
         keys = self._keys(uniform)
@@ -190,7 +190,7 @@ class LinkPrediction:
     def test(self, model: Model, outputs: Callable[[], Outputs]) -> dict[str, Any]:
         """The test scores, beside those of ranking the tails by their training links, and the confidence's scale."""
         z, scores = self._embed(model), {}
-        degree = torch.from_numpy(self._matrix(self.train).sum(0)).to(z[2])[:, None]
+        degree = self.links[1].bincount(minlength=self.tails).to(z[2])[:, None]
         popular = hagnn.LinkDecoder(1).to(degree), torch.ones_like(z[1][:, :1]), degree
         for name, vectors in (("model", z), ("popularity", popular)):
             recall = self._recall(vectors, self.test_links, self.known + self.val_links, 16 * self.PAIRS)
