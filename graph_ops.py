@@ -4,17 +4,20 @@ In every matrix, row v lists the neighbours u that v listens to.
 """
 
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
+import numpy as np
 import scipy.sparse as sp
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+Array: TypeAlias = Tensor | np.ndarray | sp.sparray  # dense or sparse
 Relation = tuple[str, str, str]  # source type, name, target type
 Edges = Mapping[Relation, Tensor]  # (2, E) for each relation, numbered within each type
-Features = Mapping[str, Any]  # (N_t, width) for some types: torch, numpy or scipy, dense or sparse
+Features = Mapping[str, Array]  # (N_t, width) for some types
+Sizes = Mapping[str, int]  # N_t for each type
 Nodes = Tensor | None  # node numbers, a mask over all nodes, or None for all
 TAKEN = set(dir(nn.ModuleDict()))  # names that no submodule can have
 
@@ -41,10 +44,19 @@ def edge_softmax(e: Tensor, v: Tensor, num_nodes: int) -> Tensor:
 
 
 def weighted_sum(weights: Tensor, z: Tensor, graph: Graph) -> Tensor:
-    """Σ_u weight_vu·z_u for each node v, from weights (E,) and vectors z (N, d)."""
-    # This equals index_add(v, weights[:, None] * z[u]), but never holds those E×d messages.
-    z, weights = z.to(weights.dtype).contiguous(), weights.contiguous()
-    return F.embedding_bag(graph.u, z, graph.starts, mode="sum", per_sample_weights=weights)
+    """Σ_u weight_vu·z_u for each node v, from weights (E,) and vectors z (N, d).
+
+    It is this scatter sum, but never holds the E×d messages:
+
+    >>> graph = Graph(torch.ones(3, 3).tril().to_sparse())
+    >>> weights, z = torch.rand(6), torch.rand(3, 4)
+    >>> messages = weights[:, None] * z[graph.u]
+    >>> sums = torch.zeros(3, 4).index_add(0, graph.v, messages)
+    >>> torch.allclose(weighted_sum(weights, z, graph), sums)
+    True
+    """
+    z = z.to(weights.dtype).contiguous()
+    return F.embedding_bag(graph.u, z, graph.starts, mode="sum", per_sample_weights=weights.contiguous())
 
 
 # ---------------------------------------------------------------- Sparse matrices
@@ -55,7 +67,7 @@ def sparse(index: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
     return torch.sparse_coo_tensor(index, values, shape, check_invariants=True).coalesce()
 
 
-def binary(edges: list[Tensor], *shape: int) -> Tensor:
+def binary(edges: Iterable[Tensor], *shape: int) -> Tensor:
     """The matrix with a 1 for each of these edges. In double precision, products count paths exactly."""
     index = torch.cat([torch.as_tensor(e, device="cpu").long() for e in edges], 1)
     return sparse(index, torch.ones(index.shape[1], dtype=torch.double), shape).sign()
@@ -74,11 +86,11 @@ def with_self_loops(A: Tensor) -> Tensor:
     return binary([A.indices(), torch.arange(len(A)).expand(2, -1)], *A.shape)
 
 
-def as_tensor(x: Any, like: Tensor | None = None) -> Tensor:
+def as_tensor(x: Array, like: Tensor | None = None) -> Tensor:
     """A dense or COO tensor, of the default precision unless it is to be `like` another. Gradients reach x."""
     if sp.issparse(x):
-        x = x.tocoo()
-        x = sparse(torch.stack([torch.tensor(x.row), torch.tensor(x.col)]), torch.tensor(x.data), x.shape)
+        coo = sp.coo_array(x)
+        x = sparse(torch.tensor(np.stack(coo.coords)), torch.tensor(coo.data), coo.shape)
     x = torch.as_tensor(x).to(torch.get_default_dtype() if like is None else like)
     return x if x.layout == torch.strided else x.to_sparse_coo().coalesce()
 
@@ -88,7 +100,7 @@ class Constant(nn.Module):
 
     matrix: Tensor
 
-    def __init__(self, matrix: Any) -> None:
+    def __init__(self, matrix: Array) -> None:
         super().__init__()
         self.register_buffer("matrix", as_tensor(matrix), persistent=False)  # nn.Buffer would cut a gradient off
 
@@ -102,7 +114,7 @@ class Constant(nn.Module):
 # ---------------------------------------------------------------- Typed graphs
 
 
-def number_nodes(num_nodes: Mapping[str, int]) -> dict[str, Tensor]:
+def number_nodes(num_nodes: Sizes) -> dict[str, Tensor]:
     """Give every node one number, type after type."""
     numbers = torch.arange(sum(num_nodes.values())).split(list(num_nodes.values()))
     return dict(zip(num_nodes, numbers, strict=True))
@@ -112,18 +124,19 @@ def rows(h: Tensor, nodes: Nodes) -> Tensor:
     return h if nodes is None else h[nodes]
 
 
-def undirected(edge_index_dict: Edges, num_nodes: Mapping[str, int]) -> Tensor:
-    """The 0/1 matrix over all nodes, numbered by `number_nodes`, with each edge both ways."""
-    nodes, n = number_nodes(num_nodes), sum(num_nodes.values())
-    edges = [torch.zeros(2, 0)]
-    for (s, _, t), index in edge_index_dict.items():
+def both_ways(edge_index_dict: Edges, num_nodes: Sizes) -> dict[str, Tensor]:
+    """Each relation's edges (v, u) by its name, numbered over all nodes. A target listens to its source, and back."""
+    nodes = number_nodes(num_nodes)
+    forward, backward = {}, {}
+    for (s, name, t), index in edge_index_dict.items():
         sources, targets = torch.as_tensor(index, device="cpu").long()
-        one_way = torch.stack([nodes[s][sources], nodes[t][targets]])
-        edges += [one_way, one_way.flip(0)]
-    return binary(edges, n, n)
+        edges = torch.stack([nodes[t][targets], nodes[s][sources]])
+        forward[f"{s} {name} {t}"] = edges
+        backward[f"{s} {name} {t}, reversed"] = edges.flip(0)
+    return backward | forward
 
 
-def check_inputs(x_dict: Features, edge_index_dict: Edges, num_nodes: Mapping[str, int]) -> None:
+def check_inputs(x_dict: Features, edge_index_dict: Edges, num_nodes: Sizes) -> None:
     """Raise a ValueError that names whatever does not fit `num_nodes`."""
     for t, x in x_dict.items():
         if t not in num_nodes:

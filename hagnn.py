@@ -2,18 +2,18 @@
 
 Zhu, Zhu, Chen, Yuan and Huang, arXiv:2307.01636. Equation numbers are the paper's.
 
-A node first listens to nodes of its own type, which it reaches along meta-paths, and then
+A node first listens to nodes of its own type, which reach it along meta-paths, and then
 to its direct neighbours of any type. Its embedding joins the two results.
 
 This file needs only graph_ops.py, and an edit to either changes what train.py trains. Comments that
 say "authors' code" mark where the paper cannot be built as printed; docs/paper-to-code.md lists them all.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,108 +21,110 @@ from torch import Tensor, nn
 
 import graph_ops as ops
 
-# Def. 2: the types on the way, such as ("user", "item", "user"). A step takes every relation between
-# its two types, unless it names one, as in ("user", ("likes", "item"), ("likes", "user")).
-Metapath = tuple[Any, ...]
-
 
 @dataclass(frozen=True)
 class Settings:
-    hidden: int = 64  # d
-    heads: int = 8  # K
-    head_dim: int = 8  # the authors use 64
-    intra_layers: int = 2
-    inter_layers: int = 2
+    """§V-A3's model. Each field is also a flag of train.py, with its comment as the help."""
+
+    hidden: int = 64  # the hidden width d
+    heads: int = 8  # K, the inter-type heads
+    head_dim: int = 8  # the width of a head; the authors use 64
+    intra_layers: int = 2  # rounds of Eq. 9
+    inter_layers: int = 2  # rounds of Eq. 11; the paper takes 5 on IMDB
+    threshold: float = 0.01  # Eq. 2: a type needs more than this share of the nodes
     beta: float = 0.3  # β, the share of structure in Eq. 8
-    delta: str = "softmax"  # δ̃: Eq. 6's "softmax", "linear" for δ/Σδ, or "even"
-    message_size: float = 0.0  # beyond the paper: above 0, the root mean square of Eq. 9's sum
-    unit_logits: bool = False  # authors' code: Eq. 13's logits are scaled to length 1
-    type_bias: float = 0.0  # beyond the paper: above 0, the starting size of a bias in Eq. 3
     slope: float = 0.05  # of the LeakyReLU
-    dropout: float = 0.5  # on each layer's input
-    attention_dropout: float = 0.0  # on the inter-type α
+    dropout: float = 0.5  # dropout on each layer's input
+    attention_dropout: float = 0.0  # dropout on the inter-type α
+    own_dropout: float = 0.5  # beyond the paper: dropout of whole h^intra in Eq. 12
 
     def __post_init__(self) -> None:
-        if self.delta not in ("softmax", "linear", "even"):
-            raise ValueError(f"delta must be 'softmax', 'linear' or 'even', not {self.delta!r}")
         for name in ("hidden", "heads", "head_dim", "intra_layers", "inter_layers"):
             if getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
-        for name in ("beta", "slope", "dropout", "attention_dropout"):
-            if not 0 <= getattr(self, name) <= 1:
-                raise ValueError(f"{name} must be from 0 to 1, not {getattr(self, name)}")
+                raise ValueError(f"`{name}` must be at least 1")
+        if not 0 <= self.beta <= 1:
+            raise ValueError("`beta` must be from 0 to 1")
+
+
+# ---------------------------------------------------------------- §III: meta-paths
+
+# Def. 2: the types on the way, such as ("user", "item", "user"). A step takes every relation between
+# its two types, unless it names one, as in ("user", ("likes", "item"), ("likes", "user")).
+Metapath = tuple[str | tuple[str, str], ...]
+
+
+class Step(NamedTuple):
+    start: str
+    relation: str | None  # None takes them all
+    end: str
+
+
+def steps(path: Metapath) -> list[Step]:
+    stops = [(None, stop) if isinstance(stop, str) else stop for stop in path]
+    return [Step(start, relation, end) for (_, start), (relation, end) in pairwise(stops)]
+
+
+def edges_of(step: Step, edge_index_dict: ops.Edges) -> list[Tensor]:
+    """The edges of each relation that a step takes, from its start to its end, whichever way they are stored."""
+    found = []
+    for (source, name, target), index in edge_index_dict.items():
+        if step.relation in (None, name):
+            if (source, target) == (step.start, step.end):
+                found.append(index)
+            if (target, source) == (step.start, step.end):
+                found.append(torch.as_tensor(index).flip(0))
+    return found
+
+
+def check_metapath(path: Metapath, edge_index_dict: ops.Edges) -> None:
+    if isinstance(path, str) or len(path) < 2 or steps(path)[-1].end != path[0]:
+        raise ValueError(f"meta-path {path!r} is not a closed tuple of types, such as ('author', 'paper', 'author')")
+    for step in steps(path):
+        if not edges_of(step, edge_index_dict):
+            raise ValueError(f"meta-path {path!r}: no such relation joins {step.start} and {step.end}")
 
 
 # ---------------------------------------------------------------- §IV-B1, B2: the fused meta-path graph
 
 
-def large_types(num_nodes: Mapping[str, int], threshold: float = 0.01) -> list[str]:
-    # Eq. 2, first condition: |V_t| / |V| > threshold
-    return [t for t, n in num_nodes.items() if n > threshold * sum(num_nodes.values())]
-
-
-def select_types(num_nodes: Mapping[str, int], metapaths: Sequence[Metapath]) -> dict[str, list[Metapath]]:
+def select_types(num_nodes: ops.Sizes, metapaths: Sequence[Metapath], threshold: float) -> dict[str, list[Metapath]]:
     """The types T′ of the intra-type phase, each with its meta-paths P_t."""
-    # Eq. 2: T′ = {t | t is large enough and has closed meta-paths}
-    closed = {t: [p for p in metapaths if p[0] == t] for t in large_types(num_nodes)}
-    return {t: paths for t, paths in closed.items() if paths}
+    selected = {}
+    for t, n in num_nodes.items():
+        paths = [path for path in metapaths if path[0] == t]
+        # Eq. 2: T′ = {t | |V_t| / |V| > threshold, and t has closed meta-paths}
+        if n / sum(num_nodes.values()) > threshold and paths:
+            selected[t] = paths
+    return selected
 
 
-def steps(path: Metapath, edge_index_dict: ops.Edges) -> list[tuple[str, str, str]]:
-    """A meta-path as (type, relation, next type), with "" for any relation. A faulty path raises a ValueError."""
-    stops = [("", stop) if isinstance(stop, str) else stop for stop in path]
-    if isinstance(path, str) or len(path) < 2 or path[0] != stops[-1][1]:
-        raise ValueError(f"meta-path {path!r} must be a closed tuple of types, such as ('author', 'paper', 'author')")
-    for (_, s), (r, t) in pairwise(stops):
-        if not any({s, t} == {source, target} and r in ("", name) for source, name, target in edge_index_dict):
-            raise ValueError(
-                f"meta-path {path!r} does not compose: no relation {r + ' ' if r else ''}joins {s} and {t}"
-            )
-    return [(s, r, t) for (_, s), (r, t) in pairwise(stops)]
-
-
-def adjacency(edge_index_dict: ops.Edges, num_nodes: Mapping[str, int], s: str, r: str, t: str) -> Tensor:
-    """Def. 1: A[v, u] = 1 if the relation r joins v of type s and u of type t, either way round."""
-    edges = [torch.zeros(2, 0)]
-    for (source, name, target), index in edge_index_dict.items():
-        if r in ("", name) and (source, target) == (s, t):
-            edges.append(index)
-        if r in ("", name) and (source, target) == (t, s):
-            edges.append(torch.as_tensor(index).flip(0))
-    return ops.binary(edges, num_nodes[s], num_nodes[t])
-
-
-def path_counts(edge_index_dict: ops.Edges, num_nodes: Mapping[str, int], paths: Sequence[Metapath]) -> Tensor:
-    """δ[v, u]: the number of instances of these meta-paths that lead from v to u."""
+def path_counts(edge_index_dict: ops.Edges, num_nodes: ops.Sizes, paths: Sequence[Metapath]) -> Tensor:
+    """δ[v, u]: the number of instances of these meta-paths that lead from u to v."""
     counts = []
     for path in paths:
+        # Def. 1: A[i, j] = 1 if the step joins i and j
+        A = [ops.binary(edges_of(s, edge_index_dict), num_nodes[s.start], num_nodes[s.end]) for s in steps(path)]
         # Eq. 4: 𝒜(H, p) = Π_i A[t_i, t_i+1]
-        matrices = [adjacency(edge_index_dict, num_nodes, *step) for step in steps(path, edge_index_dict)]
-        counts.append(reduce(ops.product, matrices))
-    # Eq. 5: δ = Σ_p 𝒜(H, p)
-    return reduce(torch.add, counts).coalesce()  # (N_t, N_t), sparse
+        counts.append(reduce(ops.product, A))
+    # Eq. 5: δ_uv = Σ_p 𝒜(H, p)[u][v]
+    delta = reduce(torch.add, counts)  # (N_t, N_t), sparse
+    return delta.T.coalesce()  # a path's end listens to its start, so it gets the row
 
 
-def structural_weights(delta: Tensor, v: Tensor, num_nodes: int, form: str) -> Tensor:
+def structural_weights(delta: Tensor, v: Tensor, num_nodes: int) -> Tensor:
     """δ̃ (E,), which sums to 1 over each node's neighbours (authors' code; Eq. 6 sums over the graph)."""
-    if form == "softmax":
-        # Eq. 6: δ̃_vu = exp(δ_vu) / Σ_s exp(δ_vs)
-        return ops.edge_softmax(delta, v, num_nodes)
-    if form == "even":  # authors' code: it applies Eq. 6 to its own result in every pass, which ends in a plain mean
-        delta = torch.ones_like(delta)
-    # Beyond the paper: δ̃_vu = δ_vu / Σ_s δ_vs. Eq. 6 often gives one neighbour everything.
-    return delta / delta.new_zeros(num_nodes).index_add(0, v, delta)[v]
+    # Eq. 6: δ̃_vu = exp(δ_vu) / Σ_s exp(δ_vs)
+    return ops.as_tensor(ops.edge_softmax(delta, v, num_nodes))
 
 
 class FusedGraph(ops.Graph):
-    """Def. 7: one type's graph G_t, with δ and δ̃ on its edges."""
+    """Def. 7: one type's graph G_t, with δ and δ̃ on its edges: (E,) each."""
 
-    def __init__(self, delta: Tensor, form: str) -> None:
+    def __init__(self, delta: Tensor) -> None:
         # Eq. 1: G_t = ∪_p G_p. A sum of counts is non-zero exactly on the union.
         super().__init__(delta)
-        delta_tilde = structural_weights(delta.values(), self.v, len(delta), form)
-        self.delta = nn.Buffer(delta.values().long(), persistent=False)  # (E,)
-        self.delta_tilde = nn.Buffer(ops.as_tensor(delta_tilde), persistent=False)  # (E,)
+        self.delta = nn.Buffer(delta.values().long(), persistent=False)
+        self.delta_tilde = nn.Buffer(structural_weights(delta.values(), self.v, len(delta)), persistent=False)
 
 
 # ---------------------------------------------------------------- §IV-B3, B4: intra-type aggregation
@@ -131,18 +133,17 @@ class FusedGraph(ops.Graph):
 class Projection(nn.Module):
     """Brings one type's features to the common width d."""
 
-    def __init__(self, x: Any, num_nodes: int, settings: Settings) -> None:
+    def __init__(self, x: ops.Array | None, num_nodes: int, d: int) -> None:
         super().__init__()
         self.x = None if x is None else ops.Constant(x)
         rows = num_nodes if x is None else x.shape[1]
-        self.W = nn.Parameter(nn.init.xavier_normal_(torch.empty(rows, settings.hidden)))
-        self.bias = nn.Parameter(settings.type_bias * torch.randn(settings.hidden)) if settings.type_bias else None
+        self.W = nn.Parameter(nn.init.xavier_normal_(torch.empty(rows, d)))
 
-    def forward(self, other: Any = None) -> Tensor:
+    def forward(self, other: ops.Array | None = None) -> Tensor:
         x = self.x if other is None else ops.as_tensor(other, like=self.W)
         # Eq. 3: h̃_v = W̃_t·x_v. Without features x_v is one-hot, and h̃_v is a row of W̃_t.
-        h = self.W if x is None else x @ self.W  # (N_t, d)
-        return h if self.bias is None else h + self.bias
+        h_tilde = self.W if x is None else x @ self.W  # (N_t, d)
+        return h_tilde
 
 
 class Attention(nn.Module):
@@ -175,9 +176,11 @@ class IntraLayer(nn.Module):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.dropout, self.beta, self.size = nn.Dropout(settings.dropout), settings.beta, settings.message_size
+        self.beta = settings.beta
+        self.dropout = nn.Dropout(settings.dropout)
         self.W = linear(settings.hidden, settings.hidden)
         self.attention = Attention(1, settings.hidden, settings.slope)
+        self.sigma: nn.Module = nn.ELU()
 
     def weights(self, z: Tensor, graph: FusedGraph) -> dict[str, Tensor]:
         alpha = self.attention(z[:, None], graph)[:, 0]  # (E,): there is one head
@@ -191,13 +194,27 @@ class IntraLayer(nn.Module):
 
     def forward(self, h: Tensor, graph: FusedGraph) -> Tensor:
         message = self.aggregate(self.W(self.dropout(h)), graph)  # (N_t, d)
-        if self.size:  # beyond the paper: a mean of thousands of neighbours would vanish beside h
-            message = self.size * F.rms_norm(message, message.shape[1:], eps=1e-12)
         # Eq. 9: h_v = σ(message). Authors' code: a residual, which is all a lone node gets.
-        return h + F.elu(message)
+        return h + self.sigma(message)
 
 
 # ---------------------------------------------------------------- §IV-C: inter-type aggregation
+
+
+class OriginalGraph(ops.Graph):
+    """All nodes, with each edge both ways. The paper does not use it, but `relations[relation[e]]` names edge e."""
+
+    def __init__(self, edge_index_dict: ops.Edges, num_nodes: ops.Sizes) -> None:
+        n = sum(num_nodes.values())
+        edges = ops.both_ways(edge_index_dict, num_nodes)
+        edges["self loop"] = torch.arange(n).expand(2, -1)  # authors' code
+        super().__init__(ops.binary(edges.values(), n, n))
+
+        self.relations = list(edges)
+        self.relation = nn.Buffer(torch.empty_like(self.v), persistent=False)  # (E,); of several, the last
+        places = self.v * n + self.u  # one rising number for each edge
+        for r, (v, u) in enumerate(edges.values()):
+            self.relation[torch.searchsorted(places, v * n + u)] = r
 
 
 class InterLayer(nn.Module):
@@ -205,10 +222,12 @@ class InterLayer(nn.Module):
 
     def __init__(self, width: int, settings: Settings, residual: bool) -> None:
         super().__init__()
-        self.heads, self.residual = settings.heads, residual
-        self.dropout, self.attention_dropout = nn.Dropout(settings.dropout), nn.Dropout(settings.attention_dropout)
+        self.heads = settings.heads
+        self.residual = residual
+        self.dropout = nn.Dropout(settings.dropout)
         self.W = linear(width, settings.heads * settings.head_dim)
         self.attention = Attention(settings.heads, settings.head_dim, settings.slope)
+        self.attention_dropout = nn.Dropout(settings.attention_dropout)
 
     def weights(self, z: Tensor, graph: ops.Graph) -> dict[str, Tensor]:
         return {"alpha": self.attention(z.unflatten(1, (self.heads, -1)), graph)}  # (E, K)
@@ -235,11 +254,16 @@ class HAGNN(nn.Module):
     A type that is missing from `x_dict` learns a vector for each node.
     """
 
+    # The kinds of its parts, for a subclass to replace.
+    Intra = IntraLayer
+    Inter = InterLayer
+    Original: type = OriginalGraph
+
     def __init__(
         self,
         x_dict: ops.Features,
         edge_index_dict: ops.Edges,
-        num_nodes: Mapping[str, int],
+        num_nodes: ops.Sizes,
         metapaths: Sequence[Metapath],
         classes: int,
         settings: Settings = Settings(),
@@ -247,39 +271,38 @@ class HAGNN(nn.Module):
         super().__init__()
         ops.check_inputs(x_dict, edge_index_dict, num_nodes)
         for path in metapaths:
-            steps(path, edge_index_dict)  # Eq. 2 would pass over a faulty path in silence
-        self.settings, self.num_nodes, self.nodes = settings, dict(num_nodes), ops.number_nodes(num_nodes)
+            check_metapath(path, edge_index_dict)
+        self.settings = settings
+        self.num_nodes = dict(num_nodes)
+        self.nodes = ops.number_nodes(num_nodes)
         d, wide = settings.hidden, settings.heads * settings.head_dim
         self.width = 2 * d  # of z
 
-        self.projections = ops.ByType({t: Projection(x_dict.get(t), n, settings) for t, n in num_nodes.items()})
+        self.projections = ops.ByType({t: Projection(x_dict.get(t), n, d) for t, n in num_nodes.items()})
         self.fused, self.intra = ops.ByType(), ops.ByType()
-        for t, paths in select_types(num_nodes, metapaths).items():  # Algorithm 1
+        for t, paths in select_types(num_nodes, metapaths, settings.threshold).items():  # Algorithm 1
             self.fused[t] = self.fused_graph(edge_index_dict, paths)
-            self.intra[t] = nn.ModuleList(IntraLayer(settings) for _ in range(settings.intra_layers))
-        self.original = self.original_graph(edge_index_dict)
-        self.inter = nn.ModuleList(InterLayer(wide if i else d, settings, i > 0) for i in range(settings.inter_layers))
+            self.intra[t] = nn.ModuleList(self.Intra(settings) for _ in range(settings.intra_layers))
+        self.original = self.Original(edge_index_dict, num_nodes)
+        self.inter = nn.ModuleList(self.Inter(wide if i else d, settings, i > 0) for i in range(settings.inter_layers))
+        self.own_dropout = nn.Dropout1d(settings.own_dropout)
         self.W_m = nn.Linear(wide, d, bias=False)
         self.W_nc = nn.Linear(self.width, classes, bias=False)
 
     def fused_graph(self, edge_index_dict: ops.Edges, paths: Sequence[Metapath]) -> nn.Module:
-        return FusedGraph(path_counts(edge_index_dict, self.num_nodes, paths), self.settings.delta)
-
-    def original_graph(self, edge_index_dict: ops.Edges) -> nn.Module:
-        # Authors' code: in the original graph, every node is also its own neighbour.
-        return ops.Graph(ops.with_self_loops(ops.undirected(edge_index_dict, self.num_nodes)))
+        return FusedGraph(path_counts(edge_index_dict, self.num_nodes, paths))
 
     def project(self, x_dict: ops.Features) -> list[Tensor]:
         ops.check_inputs(x_dict, {}, self.num_nodes)
         return [self.projections[t](x_dict.get(t)) for t in self.nodes]  # (N_t, d) for each type
 
-    def intra_phase(self, h: Sequence[Tensor]) -> Tensor:
+    def intra_phase(self, h_tilde: Sequence[Tensor]) -> Tensor:
         results = []
-        for t, h_t in zip(self.nodes, h, strict=True):
+        for t, h in zip(self.nodes, h_tilde, strict=True):
             if t in self.intra:  # Eq. 9, first case: a type outside T′ keeps its h̃
                 for layer in self.intra[t]:
-                    h_t = layer(h_t, self.fused[t])
-            results.append(h_t)
+                    h = layer(h, self.fused[t])
+            results.append(h)
         return torch.cat(results)  # (N, d)
 
     def inter_phase(self, h: Tensor, nodes: ops.Nodes) -> Tensor:
@@ -293,43 +316,49 @@ class HAGNN(nn.Module):
 
     def embed(self, nodes: ops.Nodes = None, x_dict: ops.Features | None = None) -> Tensor:
         """The embeddings z of these nodes. Features in `x_dict` stand in for the model's own."""
-        h_intra = self.intra_phase(self.project(x_dict or {}))
+        h_tilde = self.project(x_dict or {})
+        h_intra = self.intra_phase(h_tilde)
         h_inter = self.inter_phase(h_intra, nodes)
-        return self.combine(ops.rows(h_intra, nodes), h_inter)
+        # Beyond the paper: through h^intra a node would learn its label by heart, and the other phase little.
+        h_intra = self.own_dropout(ops.rows(h_intra, nodes))
+        return self.combine(h_intra, h_inter)
 
     def classify(self, z: Tensor) -> Tensor:
         # Eq. 13: z_v^nc = W_nc·z_v
-        logits = self.W_nc(z)  # (nodes, C)
-        return F.normalize(logits) if self.settings.unit_logits else logits
+        return self.W_nc(z)  # (nodes, C)
 
     def forward(self, nodes: ops.Nodes = None, x_dict: ops.Features | None = None) -> Tensor:
         return self.classify(self.embed(nodes, x_dict))
 
-    def attention(self) -> dict[str, dict[str, Tensor]]:
-        """Each layer's weights on the edges of its graph, by its name, such as "intra.author.0" or "inter.1"."""
-        names = {layer: name for name, layer in self.named_modules() if isinstance(layer, IntraLayer | InterLayer)}
-        found = {}
-
-        def record(layer: Any, inputs: tuple[Tensor, ops.Graph]) -> None:
-            found[names[layer]] = layer.weights(layer.W(inputs[0]), inputs[1])
-
-        hooks = [layer.register_forward_pre_hook(record) for layer in names]
-        self.embed()
+    def layer_inputs(self) -> dict:
+        """For each layer, the h and the graph that it gets, without dropout."""
+        inputs: dict = {}
+        layers = [layer for layer in self.modules() if isinstance(layer, IntraLayer | InterLayer)]
+        hooks = [layer.register_forward_pre_hook(inputs.__setitem__) for layer in layers]
+        was_training = self.training
+        self.eval().embed()
+        self.train(was_training)
         for hook in hooks:
             hook.remove()
-        return found
+        return inputs
+
+    def attention(self) -> dict[str, dict[str, Tensor]]:
+        """Each layer's weights on the edges of its graph, by its name, such as "intra.author.0" or "inter.1"."""
+        names = {layer: name for name, layer in self.named_modules()}
+        return {names[layer]: layer.weights(layer.W(h), graph) for layer, (h, graph) in self.layer_inputs().items()}
 
 
 # ---------------------------------------------------------------- §IV-E: training
 
 
 def classification_loss(logits: Tensor, y: Tensor, positive_weight: float = 1.0, smoothing: float = 0.0) -> Tensor:
-    """The mean loss, for class numbers y (nodes,) or for 0/1 rows y (nodes, C)."""
+    """For class numbers y (nodes,), or for 0/1 rows y (nodes, C). The last two arguments are beyond the paper."""
     if y.dim() == 1:
-        # Eq. 14: L = −Σ_v Σ_c y_v[c]·log softmax(z_v^nc)[c]. Smoothing y is beyond the paper.
-        return F.cross_entropy(logits, y, label_smoothing=smoothing)
-    # Eq. 15: L = −Σ_v Σ_c y·log σ(z) + (1 − y)·log(1 − σ(z)). The weight is beyond the paper.
-    return F.binary_cross_entropy_with_logits(logits, y.to(logits), pos_weight=logits.new_full((), positive_weight))
+        # Eq. 14: L = −Σ_v Σ_c y_v[c]·log softmax(z_v^nc)[c]
+        return F.cross_entropy(logits, y, label_smoothing=smoothing, reduction="sum")
+    weight = logits.new_full((), positive_weight)
+    # Eq. 15: L = −Σ_v Σ_c y·log σ(z) + (1 − y)·log(1 − σ(z))
+    return F.binary_cross_entropy_with_logits(logits, y.to(logits), pos_weight=weight, reduction="sum")
 
 
 class LinkDecoder(nn.Module):
@@ -337,16 +366,17 @@ class LinkDecoder(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.W_r = nn.Parameter(torch.eye(width) / width**0.5)  # it starts as a scaled dot product
+        self.W_r = nn.Parameter(torch.eye(width) - 1 / width)  # it starts as the dot product of centred vectors
 
     def forward(self, z_head: Tensor, z_tail: Tensor, pairs: Tensor | None = None) -> Tensor:
-        # Eq. 16: prob(u, v) = σ(z_vᵀ·W_r·z_u). This returns the logit.
+        """The logits of these pairs (2, P), or of all: (…, heads, tails)."""
+        # Eq. 16: prob(u, v) = σ(z_vᵀ·W_r·z_u). The σ is the loss's.
         zW = z_head @ self.W_r
         if pairs is None:
-            return zW @ z_tail.T  # (heads, tails): all pairs
-        return (zW.index_select(0, pairs[0]) * z_tail.index_select(0, pairs[1])).sum(1)  # (pairs,)
+            return zW @ z_tail.mT
+        return (zW.index_select(0, pairs[0]) * z_tail.index_select(0, pairs[1])).sum(1)
 
 
 def link_loss(logits: Tensor, y: Tensor) -> Tensor:
     # Eq. 16: L = −Σ_e y_e·log prob(e) + (1 − y_e)·log(1 − prob(e))
-    return F.binary_cross_entropy_with_logits(logits, y.to(logits))
+    return F.binary_cross_entropy_with_logits(logits, y.to(logits), reduction="sum")

@@ -11,9 +11,9 @@ say "authors' code" mark where the paper cannot be built as printed; docs/paper-
 """
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -27,86 +27,94 @@ Groups = Sequence[Sequence[ops.Relation]]  # the relations of each subgraph
 
 @dataclass(frozen=True)
 class Settings:
-    hidden: int = 16
-    dropout: float = 0.5  # on the hidden layer
-    drop_input: bool = False  # beyond the paper: the same dropout on X·W⁽⁰⁾
-    fusion: str = "degree"  # "degree" (Eq. 7), "edges" (Eq. 5-6) or "mean" (MSGCN-mean)
-    degree_shares: bool = False  # beyond the paper: Eq. 7's degrees count self loops, and sum to 1
+    """Each field is also a flag of train.py, with its comment as the help."""
+
+    hidden: int = 64  # the hidden width; the authors use 16
+    dropout: float = 0.5  # dropout on the hidden layer
+    drop_input: bool = True  # beyond the paper: the same dropout on X·W⁽⁰⁾
+    fusion: Literal["degree", "edges", "mean"] = "degree"  # Eq. 7, Eq. 5-6, or MSGCN-mean
 
     def __post_init__(self) -> None:
         if self.fusion not in ("degree", "edges", "mean"):
-            raise ValueError(f"fusion must be 'degree', 'edges' or 'mean', not {self.fusion!r}")
+            raise ValueError(f"`fusion` must be 'degree', 'edges' or 'mean', not {self.fusion!r}")
         if self.hidden < 1:
-            raise ValueError(f"hidden must be at least 1, not {self.hidden}")
+            raise ValueError("`hidden` must be at least 1")
 
 
 # ---------------------------------------------------------------- §4.1: decomposition
 
 
-def random_content(num_nodes: int, seed: Sequence[int] | int, width: int = 128) -> Tensor:
+def random_content(num_nodes: int, seed: str | Sequence[int] | int, width: int = 128) -> Tensor:
     """Content for a type that has none. RandomState's numbers are the same in every numpy."""
+    if isinstance(seed, str):
+        seed = zlib.crc32(seed.encode())
     return torch.from_numpy(np.random.RandomState(seed).standard_normal((num_nodes, width)) / width**0.5).float()
 
 
 class Content(nn.Module):
     """X·W⁽⁰⁾ for one type's nodes."""
 
-    def __init__(self, x: Tensor, width: int) -> None:
+    def __init__(self, x: ops.Array, width: int) -> None:
         super().__init__()
         self.x = ops.Constant(x)
         self.W = nn.Parameter(nn.init.xavier_uniform_(torch.empty(x.shape[1], width)))
 
-    def forward(self, other: Tensor | None = None) -> Tensor:
+    def forward(self, other: ops.Array | None = None) -> Tensor:
         x = self.x if other is None else ops.as_tensor(other, like=self.W)
         # Eq. 1: X = Aggregate(X_1, …, X_n), each mapped to one width. That map and Eq. 4's W⁽⁰⁾
         # are both linear, so one matrix for each type does the work of the two.
         return x @ self.W  # (N_t, width)
 
 
-def contents(x_dict: ops.Features, num_nodes: Mapping[str, int], width: int) -> ops.ByType:
+def contents(x_dict: ops.Features, num_nodes: ops.Sizes, width: int) -> ops.ByType:
     """Each type's `Content`. A type without any gets random numbers, seeded by its name."""
     modules = ops.ByType()
     for t, n in num_nodes.items():
-        modules[t] = Content(x_dict[t] if t in x_dict else random_content(n, zlib.crc32(t.encode())), width)
+        modules[t] = Content(x_dict[t] if t in x_dict else random_content(n, t), width)
     return modules
 
 
-def edge_types(edge_index_dict: ops.Edges, num_nodes: Mapping[str, int]) -> list[list[ops.Relation]]:
+def edge_types(edge_index_dict: ops.Edges, num_nodes: ops.Sizes) -> list[list[ops.Relation]]:
     """The relations, in groups of one edge type: a relation and its stored reverse are one."""
+    A = {r: ops.binary([index], num_nodes[r[0]], num_nodes[r[2]]) for r, index in edge_index_dict.items()}
+    transposed = {r: A[r].T.coalesce() for r in A}
+
+    def is_reverse(a: ops.Relation, b: ops.Relation) -> bool:
+        return (a[0], a[2]) == (b[2], b[0]) and torch.equal(A[a].indices(), transposed[b].indices())
+
     groups: list[list[ops.Relation]] = []
-    awaited: dict[tuple[str, str, bytes], list[ops.Relation]] = {}  # a group, by the reverse that would join it
-    for (s, name, t), index in edge_index_dict.items():
-        A = ops.binary([index], num_nodes[s], num_nodes[t])
-        group = awaited.pop((s, t, A.indices().numpy().tobytes()), [])
-        if not group:
-            groups.append(group)
-            awaited[t, s, A.T.coalesce().indices().numpy().tobytes()] = group
-        group.append((s, name, t))
+    for relation in edge_index_dict:
+        partners = [group for group in groups if len(group) == 1 and is_reverse(group[0], relation)]
+        if partners:
+            partners[0].append(relation)
+        else:
+            groups.append([relation])
     return groups
 
 
-def decompose(edge_index_dict: ops.Edges, num_nodes: Mapping[str, int], groups: Groups) -> list[Tensor]:
+def decompose(edge_index_dict: ops.Edges, num_nodes: ops.Sizes, groups: Groups) -> list[Tensor]:
     """A_i for each group of relations. One group of them all makes the model a plain GCN (§6.6)."""
-    # Eq. 2: G → G_1 + G_2 + … + G_|R|, each over all the nodes
-    return [ops.undirected({r: edge_index_dict[r] for r in group}, num_nodes) for group in groups]
+    n = sum(num_nodes.values())
+    subgraphs = []
+    for group in groups:
+        edges = ops.both_ways({relation: edge_index_dict[relation] for relation in group}, num_nodes)
+        # Eq. 2: G → G_1 + G_2 + … + G_|R|, each over all the nodes
+        subgraphs.append(ops.binary(edges.values(), n, n))
+    return subgraphs
 
 
 # ---------------------------------------------------------------- §4.2, 4.3: convolution and fusion
 
 
 def normalize(A: Tensor) -> Tensor:
-    # Eq. 3 leaves Â undefined. Authors' code: Â = D⁻¹(A + I).
     A = ops.with_self_loops(A)
     v = A.indices()[0]
+    # Eq. 3 leaves Â undefined. Authors' code: Â = D⁻¹(A + I).
     return ops.sparse(A.indices(), A.values() / ops.row_sums(A)[v], A.shape)
 
 
 def fusion_weights(subgraphs: Sequence[Tensor], settings: Settings) -> Tensor:
     """w[i, j]: the weight of subgraph i for node j."""
-    if settings.fusion == "degree" and settings.degree_shares:
-        # Beyond the paper: the degrees of A + I, which Â uses, as shares of the node's total.
-        D = torch.stack([ops.row_sums(ops.with_self_loops(A)) for A in subgraphs])
-        return D / D.sum(0)
     D = torch.stack([ops.row_sums(A) for A in subgraphs])  # (R, N)
     if settings.fusion == "degree":
         # Eq. 7: w_ij = D_ij. A node without any edge would get no logits, so it takes the mean.
@@ -128,25 +136,33 @@ class MSGCN(nn.Module):
         self,
         x_dict: ops.Features,
         edge_index_dict: ops.Edges,
-        num_nodes: Mapping[str, int],
+        num_nodes: ops.Sizes,
         classes: int,
         settings: Settings = Settings(),
         groups: Groups | None = None,
     ) -> None:
         super().__init__()
         ops.check_inputs(x_dict, edge_index_dict, num_nodes)
-        self.settings, self.num_nodes, self.nodes = settings, dict(num_nodes), ops.number_nodes(num_nodes)
-        self.width, self.dropout = settings.hidden, nn.Dropout(settings.dropout)
+        self.settings = settings
+        self.num_nodes = dict(num_nodes)
+        self.nodes = ops.number_nodes(num_nodes)
+        self.width = settings.hidden
+        self.dropout = nn.Dropout(settings.dropout)
         # Authors' code: all subgraphs share W⁽⁰⁾ and W⁽¹⁾, and both layers have a bias.
-        self.content = contents(x_dict, num_nodes, settings.hidden)
+        self.content = contents(x_dict, num_nodes, self.width)
         # Authors' code: it starts at random. From 0, most ReLUs can die on a dense graph, whose rows are all alike.
-        self.bias = nn.Parameter(torch.empty(settings.hidden).uniform_(-1, 1) / settings.hidden**0.5)
-        self.W1 = nn.Linear(settings.hidden, classes)
+        self.bias = nn.Parameter(torch.empty(self.width).uniform_(-1, 1) / self.width**0.5)
+        self.W1 = nn.Linear(self.width, classes)
 
         self.groups = groups or edge_types(edge_index_dict, num_nodes)
         subgraphs = decompose(edge_index_dict, num_nodes, self.groups)
-        self.w = nn.Buffer(ops.as_tensor(fusion_weights(subgraphs, settings)), persistent=False)  # (R, N)
+        self.w = nn.Buffer(ops.as_tensor(self.weights(subgraphs)), persistent=False)  # (R, N)
+        # Degrees in the hundreds would blow the logits up. This constant is part of W⁽¹⁾, and is saved with it.
+        self.mean_degree = nn.Buffer(self.w.sum(0).mean())
         self.use_subgraphs(subgraphs)
+
+    def weights(self, subgraphs: Sequence[Tensor]) -> Tensor:
+        return fusion_weights(subgraphs, self.settings)
 
     def use_subgraphs(self, subgraphs: Sequence[Tensor]) -> None:
         self.A_hat: Any = nn.ModuleList(ops.Constant(normalize(A)) for A in subgraphs)
@@ -170,7 +186,9 @@ class MSGCN(nn.Module):
         x_dict = x_dict or {}
         ops.check_inputs(x_dict, {}, self.num_nodes)
         XW = torch.cat([self.content[t](x_dict.get(t)) for t in self.nodes])  # (N, hidden)
-        return self.convolve(self.dropout(XW) if self.settings.drop_input else XW, nodes)
+        if self.settings.drop_input:
+            XW = self.dropout(XW)
+        return self.convolve(XW, nodes) / self.mean_degree
 
     def classify(self, z: Tensor) -> Tensor:
         """Logits, whose softmax is H. Authors' code: Eq. 4's own softmax is left out."""
@@ -181,34 +199,40 @@ class MSGCN(nn.Module):
 
 
 def loss(logits: Tensor, y: Tensor) -> Tensor:
-    # Eq. 8: cross-entropy, for class numbers y (nodes,); binary, for 0/1 rows y (nodes, C)
-    return F.cross_entropy(logits, y) if y.dim() == 1 else F.binary_cross_entropy_with_logits(logits, y.to(logits))
+    """For class numbers y (nodes,), or for 0/1 rows y (nodes, C)."""
+    if y.dim() == 2:
+        return F.binary_cross_entropy_with_logits(logits, y.to(logits), reduction="sum")
+    # Eq. 8: L = −Σ_j Σ_c y_jc·log H_jc. Authors' code: the cross-entropy, where the paper prints its binary form.
+    return F.cross_entropy(logits, y, reduction="sum")
 
 
 # ---------------------------------------------------------------- §5.2: new nodes
 
 
-def sample_neighbors(A: Tensor, m: int, rng: np.random.Generator) -> Tensor:
-    """A_sample: m columns from each row of A that has any. They repeat only if there are too few."""
+def sorted_neighbors(graph: ops.Graph, key: Tensor) -> Tensor:
+    """`graph.u`, with each node's neighbours in the order of rising key (E,)."""
+    by_key = key.argsort(stable=True)
+    by_node = graph.v[by_key].argsort(stable=True)  # stable, so a node's edges keep their order by key
+    return graph.u[by_key][by_node]
+
+
+def sample_neighbors(A: ops.Array, m: int, rng: np.random.Generator) -> Tensor:
+    """A_sample: m neighbours for each row of A that has any. They repeat only if there are too few."""
     graph = ops.Graph(ops.as_tensor(A))
-    shuffled = graph.u[sort_rows(graph.v, torch.from_numpy(rng.random(len(graph.v))))]
-    degree = graph.v.bincount(minlength=len(graph.starts))
-    starts, degree = graph.starts[degree > 0, None], degree[degree > 0, None]
-    return shuffled[starts + torch.arange(m) % degree]  # (rows, m)
-
-
-def sort_rows(v: Tensor, key: Tensor) -> Tensor:
-    """The order of the edges by their row v, and within a row by rising key."""
-    order = key.argsort(stable=True)
-    return order[v[order].argsort(stable=True)]
+    lots = torch.from_numpy(rng.random(len(graph.v)))
+    shuffled = sorted_neighbors(graph, lots)
+    rows, degree = graph.v.unique(return_counts=True)
+    turn = torch.arange(m) % degree[:, None]  # (rows, m): 0, 1, 2, …, and from 0 again when they run out
+    return shuffled[graph.starts[rows, None] + turn]
 
 
 class NeighborAttention(nn.Module):
     """The attention that finds important nodes. The paper names no loss; this one classifies."""
 
-    def __init__(self, x_dict: ops.Features, num_nodes: Mapping[str, int], classes: int, width: int = 16) -> None:
+    def __init__(self, x_dict: ops.Features, num_nodes: ops.Sizes, classes: int, width: int = 16) -> None:
         super().__init__()
-        self.W, self.head = contents(x_dict, num_nodes, width), nn.Linear(width, classes)
+        self.W = contents(x_dict, num_nodes, width)
+        self.head = nn.Linear(width, classes)
         self.a = nn.Parameter(torch.randn(2, width) / width**0.5)
 
     def forward(self, graph: ops.Graph) -> tuple[Tensor, Tensor]:
@@ -223,25 +247,28 @@ class NeighborAttention(nn.Module):
 
     def learn(self, A: Tensor, nodes: Tensor, y: Tensor, epochs: int = 50) -> Tensor:
         """Train on these nodes' labels y, and return W_att, which has an entry for each edge between two nodes."""
-        edges, loops = A.indices(), ops.with_self_loops(A).indices()
-        labelled = ops.Graph(ops.binary([loops[:, torch.isin(loops[0], nodes)]], *A.shape))
-        optimizer = torch.optim.Adam(self.parameters(), lr=0.01, weight_decay=5e-4)
+        edges = ops.with_self_loops(A).indices()
+        labelled = ops.Graph(ops.binary([edges[:, torch.isin(edges[0], nodes)]], *A.shape))
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.01, weight_decay=0.1)
         for _ in range(epochs):
+            logits, _ = self(labelled)
             optimizer.zero_grad()
-            loss(self(labelled)[0][nodes], y).backward()
+            loss(logits[nodes], y).backward()
             optimizer.step()
         others = ops.binary([edges[:, edges[0] != edges[1]]], *A.shape)  # no node is its own important neighbour
-        return ops.sparse(others.indices(), self(ops.Graph(others))[1].detach(), A.shape)
+        _, alpha = self(ops.Graph(others))
+        return ops.sparse(others.indices(), alpha.detach(), A.shape)
 
 
 def important_nodes(W_att: Tensor, k: int, threshold: int = 10) -> Tensor:
     """True for the nodes that more than `threshold` nodes count among their k main neighbours."""
     graph = ops.Graph(W_att)
-    largest_first = graph.u[sort_rows(graph.v, -W_att.values())]
-    rank = torch.arange(len(graph.v)) - graph.starts[graph.v]  # of each place in its row
+    largest_first = sorted_neighbors(graph, -W_att.values())
+    rank = torch.arange(len(graph.v)) - graph.starts[graph.v]  # 0 for a node's first edge, 1 for its second, …
     # Eq. 12: M_i = argtopk(W_att[i, :])
     M = largest_first[rank < k]
-    return M.bincount(minlength=len(W_att)) > threshold
+    times_chosen = M.bincount(minlength=len(W_att))
+    return times_chosen > threshold
 
 
 def embed_new_nodes(H: Tensor, A_sample: Tensor, important: Tensor, w1: float = 1.5) -> Tensor:
@@ -254,15 +281,16 @@ def embed_new_nodes(H: Tensor, A_sample: Tensor, important: Tensor, w1: float = 
 
 def choose_k(W_att: Tensor, H: Tensor, A_sample: Tensor, truth: Tensor) -> int:
     """The paper gives k no value. Take the one with which validation nodes, treated as new, come nearest the truth."""
-    errors = {}
-    for k in (1, 2, 3, 5, 10):
-        errors[k] = float((embed_new_nodes(H, A_sample, important_nodes(W_att, k)) - truth).square().sum())
-    return min(errors, key=lambda k: errors[k])
+
+    def error(k: int) -> float:
+        return float((embed_new_nodes(H, A_sample, important_nodes(W_att, k)) - truth).square().sum())
+
+    return min(1, 2, 3, 5, 10, key=error)
 
 
 def infer(H: Tensor, A_new: Tensor, own: Tensor, important: Tensor, m: int, w1: float, seed: int) -> Tensor:
     """§5.2 for nodes with the edges A_new (new, known). One without a known neighbour keeps its `own` vector."""
-    H_new, linked = own.clone(), ops.row_sums(A_new) > 0
     A_sample = sample_neighbors(A_new, m, np.random.default_rng(seed))
-    H_new[linked] = embed_new_nodes(H, A_sample, important, w1)
+    H_new = own.clone()
+    H_new[ops.row_sums(A_new) > 0] = embed_new_nodes(H, A_sample, important, w1)
     return H_new

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -10,132 +10,93 @@ from typing import Any
 
 import torch
 
-from data import FROM_PYG, HeteroGraph, InputError
-from hagnn_tools import catalog, grown, metapaths, planning, presets, report, run_files
-from hagnn_tools.models import Model, checked, pick_device
-from hagnn_tools.settings import Config, Parser
-from hagnn_tools.shell import Progress, run_command
-from hagnn_tools.tasks import Task, make_task
-from hagnn_tools.training import History, RunningAverage
+from data import HeteroGraph
+from hagnn_tools.flags import training_flags
+from hagnn_tools.metapaths.text import spell
+from hagnn_tools.runs import files, planning, report
+from hagnn_tools.runs.training import History, RunningAverage
+from hagnn_tools.settings import Config
+from hagnn_tools.shell import Console, Progress, run_command
 from trained_run import Run
 
 
-def fit(model: Model, task: Task, config: Config, progress: Progress) -> dict[str, Any]:
+def fit(model: torch.nn.Module, task: planning.Task, config: Config, progress: Progress) -> report.Report:
     """Train until validation stops improving, and keep the best weights."""
-    optimizer = torch.optim.Adam(model.parameters(), lr=config.lr, weight_decay=config.weight_decay, fused=True)
-    average, history = RunningAverage(model, config.average), History(config, progress)
+    penalty = config.penalty + config.weight_decay * task.terms  # the papers sum their loss over so many terms
+    optimizer = torch.optim.Adam(model.parameters(), config.lr, weight_decay=penalty, fused=True)
+    average = RunningAverage(model, config.average)
+    history = History(config, progress)
     with history.until_ctrl_c():
-        for _ in range(config.epochs):
-            model.train()
+        while not history.finished():
+            inputs, y = task.batch()  # nodes and their labels, or pairs and whether they are linked
+            logits = model.train()(inputs)
+            loss = task.loss(logits, y)  # hagnn.classification_loss, hagnn.link_loss or msgcn.loss
             optimizer.zero_grad()
-            loss = task.loss(model)
             loss.backward()
             optimizer.step()
-            average.update()
 
-            model.eval()
-            with torch.no_grad(), average.in_place_of_the_weights():
-                val_loss, scores = task.validate(model)
-                history.record(model, loss.item(), val_loss, scores)
-            if history.out_of_patience():
-                break
-    model.eval().load_state_dict(history.best["weights"])
-    return history.report()
+            with average.in_place_of_the_weights():
+                history.record(model, loss.item() / task.terms, *task.validate(model))
+    model.eval().load_state_dict(history.best_weights)
+    return history.facts
 
 
-def train_once(graph: HeteroGraph, config: Config, progress: Progress, keep: bool = False) -> Run:
-    """Split, build, train and score, with `config.seed`. A run to `keep` is also made ready for new nodes."""
-    start, task = time.perf_counter(), make_task(graph, config)
-    blueprint = planning.plan(task.graph, config, progress.say)
+def train_once(graph: HeteroGraph, config: Config, progress: Progress) -> Run:
+    """Split, build, train and score, with `config.seed`."""
+    start = time.perf_counter()
+    task = planning.make_task(graph, config)
+    blueprint = planning.plan(task, config, progress.say)
     torch.manual_seed(config.seed)
     model = blueprint.build()
-    facts = {"seed": config.seed, "metapaths": metapaths.spell(blueprint.metapaths), "test": {}}
-    facts["build_seconds"] = time.perf_counter() - start
-    facts.update(fit(model, task, config, progress))
+    facts = fit(model, task, config, progress)
 
-    run = Run(blueprint, model.state_dict(), facts, task.grown)
+    run = Run(blueprint, model.state_dict(), facts, task.whole)
     run.model = model
     try:
-        if config.model == "msgcn" and (keep or task.grown):
-            run.known = grown.vectors(model, task.graph)
-            if config.task != "link":
-                k, run.important = grown.find_important_nodes(blueprint, run.known)
-                facts["important_nodes"] = {"k": k, "count": len(run.important)}
-        with torch.no_grad():
-            facts.update(task.test(model, run.outputs))
+        facts |= task.test(model, run.outputs(task.scored))
     except KeyboardInterrupt:  # the trained model is still worth keeping
         facts["interrupted"] = True
-    if run.new_nodes:
-        facts["new_nodes"] = run.new_nodes
-    facts["seconds"] = time.perf_counter() - start
+    facts.update(metapaths=spell(blueprint.metapaths), new_nodes=run.arrivals, seconds=time.perf_counter() - start)
     return run
 
 
-def train_seeds(
-    graph: HeteroGraph, config: Config, progress: Progress, show: Callable[[Iterable[str]], None], keep: bool
-) -> tuple[Run | None, dict[str, Any]]:
-    """Train every seed. Returns the run with the best validation score, if it is to be kept, and results.json."""
-    config, best, reports, stopped = checked(config, progress.say), None, list[dict[str, Any]](), False
-    try:
-        for seed in range(config.seed, config.seed + config.runs):
-            run = train_once(graph, replace(config, seed=seed), progress, keep)
-            if keep and (best is None or run.report["val"][config.score] > best.report["val"][config.score]):
-                best = run
-            reports.append(run.report)
-            del run  # or its fused graphs would stay while the next are built
-            show(report.seed_lines(reports[-1]))
-            if stopped := "interrupted" in reports[-1]:
-                break
-    except KeyboardInterrupt:
-        if not reports:
-            raise
-        stopped = True
-    results = {**report.summarize(config, reports), "notes": graph.notes, "interrupted": stopped}
-    if best:
-        best.results = results = {**results, "saved_seed": best.config.seed}
-    show(report.mean_lines(results))
-    return best, results
+def train_seeds(graph: HeteroGraph, config: Config, progress: Progress, out: Path | None, overwrite: bool) -> Run:
+    """Train every seed, and keep the run with the best validation score."""
+    runs: list[Run] = []
+    with files.claim(out, files.OUTPUT_FILES, overwrite) if out else nullcontext():
+        try:
+            for seed in range(config.seed, config.seed + config.runs):
+                if runs:
+                    del runs[-1].model  # its graphs are large, and it can be built again
+                runs.append(train_once(graph, replace(config, seed=seed), progress))
+                progress.show(report.seed_lines(runs[-1].report))
+                if "interrupted" in runs[-1].report:
+                    raise KeyboardInterrupt
+        finally:  # whatever went wrong, what has been trained is saved first
+            if runs:
+                best = max(runs, key=lambda run: run.report["val"][config.score])
+                best.conclude(config, [run.report for run in runs], progress, out)
+    return best
 
 
 def train(
-    graph: HeteroGraph, quiet: bool = False, out: Path | str | None = None, overwrite: bool = False, **settings: Any
+    graph: planning.Source, quiet: bool = False, out: Path | str | None = None, overwrite: bool = False, **settings: Any
 ) -> Run:
-    """Train from Python. `settings` are the command's flags, as in `train(graph, model="msgcn")`."""
-    if not isinstance(graph, HeteroGraph):
-        raise InputError(f"train() cannot read a {type(graph).__name__}: {FROM_PYG}")
-    config = presets.configure(graph, **{"dataset": "", **settings})
-    with run_files.claim(Path(out), run_files.OUTPUT_FILES, overwrite) if out else nullcontext():
-        run, _ = train_seeds(graph, config, progress := Progress(quiet), progress.say_all, keep=True)
-        assert run
-        if out:
-            run_files.write(Path(out), run.files(*run_files.OUTPUT_FILES))
-    return run
+    """Train on a graph, or a dataset's name or path. `settings` are the flags, as in `train("imdb", model="msgcn")`."""
+    progress = Progress(quiet)
+    graph, config = planning.set_up(graph, progress, **settings)
+    return train_seeds(graph, config, progress, Path(out) if out else None, overwrite)
 
 
-def command(arguments: Sequence[str] | None = None) -> int:
-    parser = Parser(description=__doc__, epilog=f"Datasets: toy, {', '.join(catalog.DATASETS)}. {presets.HELP}")
-    parser.add_settings()
-    add = parser.add_argument_group("files").add_argument
-    add("--data-dir", type=Path, metavar="DIR", help="holds named datasets (default: $HAGNN_DATA, else the cache)")
-    add("--out", type=Path, metavar="DIR", help="write results, predictions, embeddings and the model here")
-    add("--overwrite", action="store_true", help="replace a run that is in --out")
-    add("--describe", action="store_true", help="print the graph's statistics and stop")
-    given, progress = vars(parser.parse_args(arguments)), Progress()
-    data_dir, out, overwrite, describe = (given.pop(name) for name in ("data_dir", "out", "overwrite", "describe"))
-    config = Config(**given)
-    given["device"] = pick_device(config.device).type
-    graph = catalog.load(config.dataset, data_dir, progress.say, label=config.label)
-    config = presets.configure(graph, **given)
-    progress.show(f"note: {note}" for note in graph.notes)
+def command(arguments: Sequence[str] | None = None) -> None:
+    given = training_flags(__doc__, arguments)
+    out, overwrite, describe = map(given.pop, ("out", "overwrite", "describe"))
+    console = Console()
+    graph, config = planning.set_up(given.get("dataset", "toy"), console, **given)
     if describe:
-        progress.show(planning.describe(graph, config, progress.say))
-        return 0
-    with run_files.claim(out, run_files.OUTPUT_FILES, overwrite) if out else nullcontext():
-        run, results = train_seeds(graph, config, progress, progress.show, keep=bool(out))
-        if run:
-            progress.say(f"writing seed {run.config.seed}'s model and predictions to {out}")
-            run_files.write(out, run.files(*run_files.OUTPUT_FILES))
-    return 130 if results["interrupted"] else 0
+        console.show(planning.describe(graph, config, console.say))
+    else:
+        train_seeds(graph, config, console, out, overwrite)
 
 
 def main() -> int:

@@ -9,13 +9,13 @@ from pathlib import Path
 from harness import COLORS, picture
 
 from data import InputError
-from hagnn_tools.metrics import NAMES
-from hagnn_tools.settings import Parser
+from hagnn_tools.flags import Parser
 from hagnn_tools.shell import run_command
+from hagnn_tools.tasks.metrics import NAMES
 
 
 def command() -> None:
-    parser = Parser(description=__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("run", type=Path, metavar="RUN", help="the --out folder of a training run")
     folder = parser.parse_args().run
     try:

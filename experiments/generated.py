@@ -1,6 +1,6 @@
-"""Random graphs with the schemas and sizes of the HAGNN paper's largest datasets.
+"""Generated graphs: shops with communities, and the schemas and sizes of the HAGNN paper's largest datasets.
 
-Degrees follow a power law, and labels are random: these serve to measure time and memory only.
+In the second kind, degrees follow a power law, and labels are random: these serve to measure time and memory only.
 The paper gives RCDD's and TRD's totals, so how they divide among types is a guess.
 """
 
@@ -39,8 +39,24 @@ def _labels(t: str, n: int, classes: int) -> dict[str, Any]:
     return {"target": t, "y": torch.where(torch.arange(n) % 5 == 0, torch.arange(n) % classes, -1)}
 
 
+def shop(links: int, seed: int = 0) -> HeteroGraph:
+    """Users who each buy about ten items, by popularity, and mostly from two communities of about 200 items."""
+    rng, users, items = np.random.default_rng(seed), links // 10, links // 20
+    communities = max(2, items // 200)
+    buyers = np.arange(users).repeat(2 + rng.geometric(1 / 8.5, users))
+    tastes = rng.integers(communities, size=(users, 2))[buyers, (rng.random(len(buyers)) < 0.3).astype(int)]
+    community = np.where(rng.random(len(buyers)) < 0.8, tastes, rng.integers(communities, size=len(buyers)))
+    chances = np.arange(1, items // communities + 1) ** -0.7
+    bought = rng.choice(len(chances), len(buyers), p=chances / chances.sum()) * communities + community
+    edges = np.stack(np.divmod(np.unique(buyers * items + bought), items))
+    return HeteroGraph({}, {("user", "buys", "item"): torch.from_numpy(edges)})
+
+
 def generate(name: str) -> tuple[HeteroGraph, dict[str, Any]]:
-    """A graph, and the settings that give it Table XII's meta-paths. freebase/10 has a tenth of the nodes and edges."""
+    """A graph, and the settings that give it Table XII's meta-paths.
+
+    freebase/10 has a tenth of the nodes and edges, and shop/200000 about so many links.
+    """
     name, _, divisor = name.partition("/")
     if name == "freebase":
         num_nodes = {t: max(4, n // int(divisor or 1)) for t, n in FREEBASE.items()}
@@ -51,6 +67,8 @@ def generate(name: str) -> tuple[HeteroGraph, dict[str, Any]]:
             num_nodes, dict(zip(pairs, counts, strict=True)), FREEBASE_SKEW, **_labels("book", num_nodes["book"], 7)
         )
         return graph, {"dataset": "freebase"}
+    if name == "shop":
+        return shop(int(divisor)), {"link": "buys"}
     if name == "rcdd":
         num_nodes = dict(item=100_000, a=100_000, e=100_000, f=100_000, b=40_000, d=7_289)
         edges = dict.fromkeys([("item", "b"), ("item", "f"), ("f", "d"), ("f", "a"), ("f", "e")], 200_000)

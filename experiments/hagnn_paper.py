@@ -1,4 +1,4 @@
-"""The tables and figures of the HAGNN paper, with the tuned presets."""
+"""The tables and figures of the HAGNN paper, with the default recipe."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 from benchmark import measure
-from harness import COLORS, Lab, cell, main, percent, picture, table, tsne
+from harness import COLORS, Lab, cell, main, percent, picture, table, tsne, validation_loss
 
-from hagnn_tools import catalog, metapaths
-from hagnn_tools.explain import edges_into
-from hagnn_tools.matrices import PathCounter
-from hagnn_tools.metrics import NAMES
+from hagnn_tools import catalog
+from hagnn_tools.fast.graphs import FusedGraph
+from hagnn_tools.metapaths import sizes
+from hagnn_tools.metapaths.counts import PathCounter
+from hagnn_tools.metapaths.text import parse
+from hagnn_tools.runs.blueprint import encoder_of
+from hagnn_tools.tasks.metrics import NAMES
 
 F1, LINKS = ("macro_f1", "micro_f1"), ("roc_auc", "mrr")
 
@@ -24,24 +27,25 @@ def keys(dataset: str) -> tuple[str, str]:
     return LINKS if dataset in ("lastfm", "pubmed") else F1
 
 
-def paper(dataset: str, *names: str) -> str:
-    scores = catalog.DATASETS[dataset].paper.get("hagnn", {})
+def paper(dataset: str, *names: str, paths: str = "") -> str:
+    """The published scores for these meta-paths, by default Table XII's."""
+    published = catalog.DATASETS[dataset].paper
+    scores = published.get(paths or next(iter(published), ""))
     return " / ".join(f"{100 * scores[name]:.2f}" for name in names) if scores else "none"
 
 
 def _sizes(lab: Lab, dataset: str, text: str) -> list[int]:
     """The edges of each meta-path's graph, and then of their fused graph."""
     graph, config = lab.setup(dataset, metapaths=text)
-    paths = metapaths.parse(config.metapaths, graph, catalog.DATASETS[dataset].letters * (not lab.quick))
+    paths = parse(config.metapaths, graph, catalog.DATASETS[dataset].letters * (not lab.quick))
     paths = [path for path in paths if path[0] == paths[0][0]]
-    counter = PathCounter(graph.edge_index_dict, graph.num_nodes)
-    return [counter(some).result().nnz for some in [*([path] for path in paths), paths]]
+    return [sizes.count_edges(PathCounter(graph), some) for some in [*([path] for path in paths), paths]]
 
 
 def table1(lab: Lab) -> None:
     """Table I: the redundancy of DBLP's meta-path graphs."""
     rows = []
-    for pair, printed in (("APTPA,APCPA", "5,000,495 and 7,043,572; 61.84%"), ("APTPA,APA", ""), ("APCPA,APA", "")):
+    for pair, printed in (("APCPA,APTPA", "5,000,495 and 7,043,572; 61.84%"), ("APCPA,APA", ""), ("APTPA,APA", "")):
         a, b, union = _sizes(lab, "dblp", pair)
         rows.append(
             [pair, f"{a:,} and {b:,}", f"{(a + b - union) / union:.2%}", f"{(a + b - union) / min(a, b):.2%}", printed]
@@ -118,25 +122,44 @@ def plain_links(lab: Lab) -> None:
 
 
 def paper_preset(lab: Lab) -> None:
-    """From the printed model to --preset paper, which follows the authors' code, step by step."""
-    steps: dict[str, dict[str, Any]] = {"Without Eq. 12, and with an even δ̃ (--preset paper)": {}}
-    printed: dict[str, Any] = dict(variant="full", delta="softmax", beta=0.3)
-    steps = {"The code's meta-paths": printed | {"unit_logits": False}, "Logits of length 1": printed} | steps
+    """--preset paper, which follows the authors' code, as macro-F1 / micro-F1 and NMI / ARI."""
+    rows = []
     for d in lab.datasets("imdb", "dblp"):
-        # PTP's 20 million edges triple the time, so only the last step has them.
-        lean = {"metapaths": "APTPA,APCPA,PAP"} if d == "dblp" else {}
-        reports = {
-            name: lab.reports(d, preset="paper", **(step and step | lean)) for name, step in reversed(steps.items())
-        }
-        table(["Step", d], ([name, cell(reports[name], *F1)] for name in steps))
+        paths, reports = lab.setup(d, preset="paper")[1].metapaths, lab.reports(d, preset="paper")
+        rows.append([d, paths, cell(reports, *F1), cell(reports, "nmi", "ari"), paper(d, *F1, paths=paths)])
+    table(["Dataset", "Meta-paths", "F1", "NMI / ARI", "Paper's F1 for those paths"], rows)
 
 
-def intra_on_links(lab: Lab) -> None:
-    """The link sets with and without the intra-type phase. PubMed's preset has none, so it gets Table XII's."""
-    phase: Any = {"lastfm": {}, "pubmed": dict(metapaths="GSDG,GCG,CGDC,CSDC", intra_layers=1, message_size=0.1)}
-    without: Any = {"lastfm": {"variant": "wo-intra"}, "pubmed": {}}
-    rows = ([d, *(cell(lab.reports(d, **x[d]), *LINKS) for x in (phase, without))] for d in lab.datasets(*phase))
-    table(["Dataset", "With", "Without"], rows)
+def _fair(lab: Lab, dataset: str, variant: str) -> dict[str, Any]:
+    """Of the default's features and depth and two others, those with the lowest validation loss on seed 0."""
+    depth = {"intra_layers": 1} if variant in ("wo-inter", "han") else {"inter_layers": 3}
+    others: list[Any] = [{"features": "ids"} | depth, depth] if dataset == "dblp" else [depth, {"features": "target"}]
+    candidates = [{"variant": variant} | change for change in [{}, *others]][: 1 if lab.quick else None]
+    return min(candidates, key=lambda change: validation_loss(lab.report(dataset, seed=0, **change)))
+
+
+def _flags(change: dict[str, Any]) -> str:
+    return " ".join(f"`--{name.replace('_', '-')} {value}`" for name, value in change.items() if name != "variant")
+
+
+def others(lab: Lab) -> None:
+    """Table VI's GCN, GAT and HAN, made from this project's parts, beside MSGCN and HAGNN on the same splits."""
+    models: dict[str, Any] = {
+        "GCN": ({"model": "msgcn", "merge": "all", "fusion": "mean"}, "59.95 / 65.35", "90.54 / 91.18"),
+        "GAT": ({"variant": "wo-intra"}, "56.95 / 64.24", "92.96 / 93.46"),
+        "HAN": ({"variant": "han"}, "59.70 / 65.61", "93.17 / 93.64"),
+        "MSGCN": ({"model": "msgcn"}, "none", "none"),
+        "HAGNN": ({}, paper("imdb", *F1), paper("dblp", *F1)),
+    }
+    # HAN has no second phase, so it needs paths that start at the labelled type: those of its own paper.
+    han_paths = {"imdb": "MDM,MAM", "dblp": "APA,APCPA,APTPA", "acm": "PAP,PSP"}
+    names, rows = lab.datasets(*han_paths), []
+    for name, (settings, *printed) in models.items():
+        own = [{"metapaths": han_paths[d], "intra_layers": 1} if name == "HAN" else {} for d in names]
+        rows.append(
+            [name, *(cell(lab.reports(d, **settings, **x), *F1) for d, x in zip(names, own, strict=True)), *printed]
+        )
+    table(["Model", *names, "Table VI, IMDB", "Table VI, DBLP"], rows)
 
 
 def table9(lab: Lab) -> None:
@@ -150,13 +173,13 @@ def table9(lab: Lab) -> None:
         "wo-combine": ("94.77 / 95.15", "65.31 / 68.11"),
         "combine-add": ("95.00 / 95.25", "65.32 / 68.21"),
         "reverse": ("94.04 / 94.37", "58.88 / 63.32"),
+        "wo-alpha": ("none", "none"),
     }
     names = ("dblp", "imdb")
     for d in lab.datasets(*names):
-        table(
-            ["Variant", d, "Paper"],
-            ([v, cell(lab.reports(d, variant=v), *keys(d)), row[names.index(d)]] for v, row in printed.items()),
-        )
+        chosen = {variant: {} if variant == "full" else _fair(lab, d, variant) for variant in printed}
+        rows = ([v, cell(lab.reports(d, **x), *F1), _flags(x), printed[v][names.index(d)]] for v, x in chosen.items())
+        table(["Variant", d, "With", "Paper"], rows)
 
 
 def table11(lab: Lab) -> None:
@@ -178,16 +201,10 @@ def table11(lab: Lab) -> None:
 
 def table13(lab: Lab) -> None:
     """Table XIII: other sets of meta-paths, as macro-F1 / micro-F1."""
-    printed = {
-        "dblp": {"APTPA,APA,PAP,PTP": "95.06 / 95.40", "APTPA": "93.53 / 94.02", "PAP,PTP,APA": "94.43 / 94.80",
-                 "APTPA,APCPA": "none"},
-        "imdb": {"AMDMA,AMA,KMAMK,KMK": "65.57 / 68.62", "AMDMA,KMAMK": "64.08 / 67.21", "AMA,KMK": "64.59 / 67.73",
-                 "MDM,MAM,MKM,AMA,KMK": "none"},
-    }  # fmt: skip
     rows = (
-        [d, p, cell(lab.reports(d, metapaths=p), *F1), scores]
-        for d in lab.datasets(*printed)
-        for p, scores in printed[d].items()
+        [d, paths, cell(lab.reports(d, metapaths=paths), *F1), paper(d, *F1, paths=paths)]
+        for d in lab.datasets("dblp", "imdb")
+        for paths in catalog.DATASETS[d].paper
     )
     table(["Dataset", "Meta-paths", "Here", "Paper"], rows)
 
@@ -198,8 +215,8 @@ def auto(lab: Lab) -> None:
     for dataset in lab.datasets("imdb", "dblp", "acm"):
         graph, _ = lab.setup(dataset)
         listed, chosen = lab.reports(dataset), lab.reports(dataset, metapaths="auto")
-        paths = metapaths.parse(chosen[0]["metapaths"], graph)
-        initials = ",".join("".join(t[0].upper() for t in path) for path in paths)
+        paths = parse(chosen[0]["metapaths"], graph)
+        initials = ",".join("".join(t[0][0].upper() for t in path) for path in paths)
         rows.append([dataset, cell(listed, "micro_f1"), cell(chosen, "micro_f1"), initials])
     table(["Dataset", "Preset's list", "auto", "Seed 0's choice"], rows)
 
@@ -236,7 +253,7 @@ def fig6(lab: Lab) -> None:
 
 def fig8(lab: Lab) -> None:
     """Fig. 8: the effect of β. The paper finds it slight."""
-    betas, names = (0.1, 0.3, 0.5, 0.8), lab.datasets("dblp", "imdb")
+    betas, names = (0.1, 0.3, 0.8), lab.datasets("dblp", "imdb")
     reports = {d: [lab.reports(d, beta=beta) for beta in betas] for d in names}
     table(["β", *names], ([beta, *(cell(reports[d][i], *keys(d)) for d in names)] for i, beta in enumerate(betas)))
     with picture(lab.out / "hagnn-fig8.png", len(names)) as panels:
@@ -251,41 +268,34 @@ def fig8(lab: Lab) -> None:
 
 @torch.no_grad()
 def _layer_statistics(run: Any) -> Iterator[list[str]]:
-    model, rng = getattr(run.model, "encoder", run.model).eval(), np.random.default_rng(0)
-    phases = {t: (layers, len(model.nodes[t])) for t, layers in model.intra.items()}
-    for name, (layers, n) in (phases | {"inter-type": (model.inter, sum(model.num_nodes.values()))}).items():
+    model: Any = encoder_of(run.model)
+    inputs, phases = model.layer_inputs(), dict(model.intra.items()) | {"inter-type": model.inter}
+    for name, layers in phases.items():
         for depth in sorted({0, len(layers) - 1}):
-            calls: list[Any] = []
-            with layers[depth].register_forward_hook(
-                lambda _, inputs, out, calls=calls: calls.append((inputs[0], out))
-            ):
-                w = edges_into(model, layers[depth], rng.permutation(n)[:300].tolist())
-            (h, out), rows = calls[0], [w["v"] == v for v in w["v"].unique()]
-            rows = [row for row in rows if row.sum() > 1]
+            h, graph = inputs[layer := layers[depth]]
+            added = f"{(layer(h, graph) - h).norm() / h.norm():.2f}" if name != "inter-type" or depth else ""
+            nodes = np.random.default_rng(0).permutation(len(h))[:300]
+            graph = graph.part(nodes) if isinstance(graph, FusedGraph) else graph
+            rows = [row for row in (graph.v == v for v in nodes) if row.sum() > 1]
             # exp(entropy) / degree is 1 for equal weights, and 1 / degree when one neighbour has all.
             flat = {
-                k: np.mean([torch.special.entr(w[k][r]).sum(0).exp().mean() / r.sum() for r in rows])
-                for k in w
-                if k in ("alpha", "eta")
+                key: f"{np.mean([torch.special.entr(w[row]).sum(0).exp().mean() / row.sum() for row in rows]):.2f}"
+                for key, w in layer.weights(layer.W(h), graph).items()
             }
-            saturated = (
-                f"{np.mean([w['delta'][r].double().softmax(0).max() > 0.9 for r in rows]):.0%}" if "eta" in w else ""
-            )
-            added = f"{(out - h).norm() / h.norm():.2f}" if "eta" in w or depth else ""
-            yield [
-                name,
-                str(depth + 1),
-                saturated,
-                f"{flat['alpha']:.2f}",
-                f"{flat['eta']:.2f}" if "eta" in w else "",
-                added,
-            ]
+            saturated = f"{np.mean([graph.delta_tilde[row].max() > 0.9 for row in rows]):.0%}" if "eta" in flat else ""
+            yield [name, str(depth + 1), saturated, flat["alpha"], flat.get("eta", ""), added]
+
+
+def toy(lab: Lab) -> None:
+    """Accuracy on the toy graph, which is built so that every part matters."""
+    variants = ["full", "wo-intra", "wo-inter", "wo-sw", "wo-alpha"]
+    table(variants, [[cell(lab.reports("toy", variant=variant), "accuracy") for variant in variants]])
 
 
 def weights(lab: Lab) -> None:
     """Beyond the paper: what the first and last trained layer of each phase do, on 300 nodes."""
     header = ["Dataset", "Phase", "Layer", "Eq. 6 saturates", "Flatness of α", "Flatness of η", "‖added‖ / ‖h‖"]
-    table(header, ([d, *row] for d in lab.datasets("imdb", "dblp", "lastfm") for row in _layer_statistics(lab.run(d))))
+    table(header, ([d, *row] for d in lab.datasets("imdb", "dblp", "acm") for row in _layer_statistics(lab.run(d))))
 
 
 if __name__ == "__main__":
@@ -299,7 +309,7 @@ if __name__ == "__main__":
         table8,
         plain_links,
         paper_preset,
-        intra_on_links,
+        others,
         table9,
         table11,
         table13,
@@ -308,4 +318,5 @@ if __name__ == "__main__":
         fig8,
         auto,
         weights,
+        toy,
     )

@@ -20,7 +20,8 @@ sys.path.insert(0, str(ROOT))
 import train  # noqa: E402
 from data import HeteroGraph, InputError  # noqa: E402
 from hagnn_tools import catalog, presets  # noqa: E402
-from hagnn_tools.settings import Config, Parser  # noqa: E402
+from hagnn_tools.flags import Parser  # noqa: E402
+from hagnn_tools.settings import Config  # noqa: E402
 from hagnn_tools.shell import Progress, run_command  # noqa: E402
 from trained_run import Run  # noqa: E402
 
@@ -48,7 +49,7 @@ class Lab:
         if self.quick:
             link = {"link": "writes"} if dataset in ("lastfm", "pubmed") else {}
             paths = {} if settings.get("model") == "msgcn" else {"metapaths": "APA,APTPA,PAP"}
-            dataset, settings = "toy", settings | link | paths | {"epochs": 2}
+            dataset, settings = "toy", settings | link | paths | {"epochs": 2, "inter_layers": 2}
         if dataset not in self.graphs:
             self.graphs[dataset] = catalog.load(dataset, say=self.progress.say)
         return self.graphs[dataset], presets.configure(self.graphs[dataset], dataset=dataset, **settings)
@@ -65,9 +66,12 @@ class Lab:
             path.with_suffix(".part").replace(path)
         return json.loads(path.read_text())
 
+    def report(self, dataset: str, **settings: Any) -> Report:
+        """One seed's entry of results.json."""
+        return self._train(dataset, save=False, **settings)[0]
+
     def reports(self, dataset: str, **settings: Any) -> list[Report]:
-        """The entries of results.json, one for each seed."""
-        return [self._train(dataset, save=False, seed=seed, **settings)[0] for seed in range(self.seeds)]
+        return [self.report(dataset, seed=seed, **settings) for seed in range(self.seeds)]
 
     def run(self, dataset: str, **settings: Any) -> Run:
         """A trained model."""
@@ -75,7 +79,10 @@ class Lab:
 
     def _train(self, dataset: str, save: bool, **settings: Any) -> tuple[Report, Path]:
         graph, config = self.setup(dataset, **settings)
-        key = asdict(config), save
+        key = asdict(config)
+        save = save or config == self.setup(dataset)[1]  # the pictures need a default run's model
+        if save and not self.place(key).exists():
+            self.place(key).with_suffix(".json").unlink(missing_ok=True)
 
         def work() -> Report:
             self.progress.say(f"training on {dataset} with {settings}")
@@ -114,6 +121,10 @@ def tsne(axes: Any, z: Any, groups: Any, names: Sequence[str], title: str, quick
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.08), ncols=2, markerscale=2.5, frameon=False, fontsize=13)
 
 
+def validation_loss(report: Report) -> float:
+    return report["history"][report["best_epoch"] - 1]["val_loss"]
+
+
 def percent(reports: Sequence[Report], key: str, part: str = "test") -> tuple[float, float]:
     """A score's mean and sample deviation over the seeds."""
     values = [100 * report[part][key] for report in reports]
@@ -134,7 +145,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 def main(description: str | None, *experiments: Callable[[Lab], None]) -> None:
     def command() -> None:
         by_name = {experiment.__name__: experiment for experiment in experiments}
-        parser = Parser(description=description, epilog=" ".join(f"{n}: {e.__doc__}" for n, e in by_name.items()))
+        parser = Parser(description, " ".join(f"{n}: {e.__doc__}" for n, e in by_name.items()))
         parser.add_argument("experiment", choices=[*by_name, "all"])
         parser.add_argument("--seeds", type=int, default=3, help="seeds 0 to N − 1 (default: 3)")
         parser.add_argument("--datasets", nargs="+", type=str.lower, metavar="NAME", help="only these")

@@ -1,4 +1,4 @@
-"""The tables and figures of the MSGCN paper, with the tuned presets."""
+"""The tables and figures of the MSGCN paper, with the default recipe."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from harness import COLORS, MARKERS, Lab, Report, cell, main, percent, picture, table, tsne
 
 from hagnn_tools import catalog
+from hagnn_tools.runs.report import paper_scores
 
 SETS = ("acm-1500", "dblp-1500", "aminer-1500")
 
@@ -42,13 +43,15 @@ def table4(lab: Lab) -> None:
     rows = []
     for dataset in names(lab, *SETS):
         for fusion in ("degree", "mean", "edges"):
-            scores = catalog.paper_scores(lab.setup(dataset, model="msgcn", fusion=fusion)[1])
+            scores = paper_scores(lab.setup(dataset, model="msgcn", fusion=fusion)[1])
             here = (
                 cell(lab.reports(dataset, model="msgcn", fusion=fusion, preset=p), "accuracy")
                 for p in ("tuned", "paper")
             )
             rows.append([dataset, fusion, *here, f"{100 * scores['accuracy']:.2f}" if scores else "none"])
-    table(["Dataset", "Fusion", "Tuned preset", "Paper preset", "Paper"], rows)
+        shares = cell(lab.reports(dataset, model="msgcn", degree_shares=True), "accuracy")
+        rows.append([dataset, "`--degree-shares`", shares, "", "none"])
+    table(["Dataset", "Fusion", "Default", "Paper preset", "Paper"], rows)
 
 
 def fig4(lab: Lab) -> None:
@@ -65,7 +68,6 @@ def _new_nodes(lab: Lab, dataset: str, changes: list[dict[str, Any]]) -> list[li
     reports: list[list[Report]] = [[] for _ in changes]
     for seed in range(lab.seeds):
         run = lab.run(dataset, model="msgcn", task="inductive", seed=seed)
-        assert run.grown
         config, test = run.config, run.grown.split["test"]
         for change, scores in zip(changes, reports, strict=True):
             run.blueprint.config = replace(config, **change)

@@ -1,38 +1,38 @@
 """The defaults for unknown graphs, against simple methods, on graphs without presets.
 
 The real ones keep only the benchmarks' training nodes, so no published test label is read. 40% of the labels
-train, 15% stop the training, and the rest are scored. The defaults were chosen on these scores.
+train, 15% stop the training, and the rest are scored. tuning.py reads only the validation parts.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import asdict, replace
 from functools import cache, partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-import scipy.sparse.linalg
 import torch
 from harness import Lab, Report, cell, main, table
 
 import train
 from data import NO_EDGES, HeteroGraph, toy_graph
-from hagnn_tools import catalog, presets, ranking
-from hagnn_tools.grown import select
-from hagnn_tools.links import LinkPrediction
+from hagnn_tools import catalog, presets
+from hagnn_tools.settings import Config
+from hagnn_tools.tasks import link_split
 
 
 @cache
 def real(name: str) -> HeteroGraph:
     """A benchmark's training nodes with one label each, and the nodes that their edges lead to."""
     graph = catalog.load(name, say=lambda _: None)
-    graph = select(graph, graph.target, graph.split["train"][graph.labelled[graph.split["train"]]])
+    graph = graph.select(graph.target, graph.split["train"][graph.labelled[graph.split["train"]]])
     reached = [graph.target]
     for source in reached:
         for s, name, t in graph.edge_index_dict:
             if s == source and t not in reached:
-                graph = select(graph, t, graph.edge_index_dict[s, name, t][1].unique())
+                graph = graph.select(t, graph.edge_index_dict[s, name, t][1].unique())
                 reached.append(t)
     return replace(graph, y=graph.first_label)
 
@@ -82,14 +82,14 @@ def listening() -> HeteroGraph:
     """LastFM's training links of 700 users, to the artists that at least three of them hear."""
     graph = replace(catalog.load("lastfm", say=lambda _: None), held_out=NO_EDGES, test_pairs=NO_EDGES)
     assert graph.link
-    graph = select(graph, "user", torch.arange(700))
-    return select(graph, "artist", graph.edge_index_dict[graph.link][1].bincount().ge(3).nonzero()[:, 0])  # type: ignore[index]
+    graph = graph.select("user", torch.arange(700))
+    return graph.select("artist", graph.edge_index_dict[graph.link][1].bincount().ge(3).nonzero()[:, 0])  # type: ignore[index]
 
 
 LINKS: dict[str, Any] = {"ratings": ratings, "listening": listening}
 
 
-def report(lab: Lab, name: str, seed: int, **settings: Any) -> Report:
+def setup(lab: Lab, name: str, seed: int, **settings: Any) -> tuple[HeteroGraph, Config]:
     graph = toy_graph() if lab.quick else (CLASSES | LINKS)[name]()
     if name in LINKS:
         settings["link"] = "__".join(next(iter(graph.edge_index_dict)))
@@ -98,20 +98,12 @@ def report(lab: Lab, name: str, seed: int, **settings: Any) -> Report:
         few = 0.15 if "few" in name else 1
         split = {"train": nodes[: int(0.4 * few * n)], "val": nodes[int(0.4 * n) :][: int(0.15 * few * n)]}
         graph = replace(graph, split=split | {"test": nodes[int(0.55 * n) :]})
-    config = presets.configure(graph, dataset="", seed=seed, **settings | ({"epochs": 2} if lab.quick else {}))
+    return graph, presets.configure(graph, dataset="", seed=seed, **settings | ({"epochs": 2} if lab.quick else {}))
 
-    def work() -> Report:
-        found = train.train_once(graph, config, lab.progress).report
-        if name in LINKS:
-            task = LinkPrediction(graph, config)
-            U, S, V = scipy.sparse.linalg.svds(task.known.astype(float), 16, random_state=0)
-            heads = np.flatnonzero(np.diff(task.test_links.indptr))
-            z_head, z_tail = torch.from_numpy((U * S)[heads]), torch.from_numpy(V.T.copy())
-            lists = ranking.best_tails(torch.inner, z_head, z_tail, (task.known + task.val_links)[heads])
-            found["baselines"]["SVD"] = {"recall_at_10": ranking.recall(*lists, task.test_links[heads])}
-        return found
 
-    return lab.kept((name, asdict(config)), work)
+def report(lab: Lab, name: str, seed: int, **settings: Any) -> Report:
+    graph, config = setup(lab, name, seed, **settings)
+    return lab.kept((name, asdict(config)), lambda: train.train_once(graph, config, lab.progress).report)
 
 
 def _compare(lab: Lab, names: Any, score: str, simple: list[str], **settings: Any) -> None:
@@ -136,9 +128,36 @@ def new_nodes(lab: Lab) -> None:
 
 
 def links(lab: Lab) -> None:
-    """Recall@10, beside a rank-16 SVD."""
-    _compare(lab, LINKS, "recall_at_10", ["popularity", "SVD"])
+    """Recall@10."""
+    _compare(lab, LINKS, "recall_at_10", ["popularity", "item-to-item cosine"])
+
+
+def all_links(lab: Lab) -> None:
+    """Recall@10 on a tenth of the links that the run never gets, for proposals from the training links or from all."""
+    rows = []
+    for name in lab.datasets(*LINKS):
+        for model in ("hagnn", "msgcn"):
+            work = (partial(_hidden_recall, lab, name, seed, model) for seed in range(lab.seeds))
+            reports = [lab.kept(("hidden", name, model, seed), one) for seed, one in enumerate(work)]
+            rows.append([name, model, cell(reports, "training"), cell(reports, "all")])
+    table(["Graph", "Model", "From the training links", "From all links"], rows)
+
+
+def _hidden_recall(lab: Lab, name: str, seed: int, model: str) -> Report:
+    graph, config = setup(lab, name, seed, model=model)
+    relation = next(iter(graph.edge_index_dict))
+    hidden = link_split.draw_tenth(graph, relation, np.random.default_rng(seed + 1000))
+    run = train.train_once(link_split.without(graph, relation, hidden), config, lab.progress)
+    heads, tails = map(graph.node_ids, relation[::2])
+    truth = defaultdict(set)
+    for head, tail in hidden.T.tolist():
+        truth[heads[head]].add(tails[tail])
+    found = {}
+    for source, seen in (("training", run.graph), ("all", run.grown)):
+        hits = [1 / len(truth[head]) for head, tail, _ in run.predictions(seen) if tail in truth.get(head, ())]
+        found[source] = sum(hits) / len(truth)
+    return {"test": found}
 
 
 if __name__ == "__main__":
-    main(__doc__, classes, new_nodes, links)
+    main(__doc__, classes, new_nodes, links, all_links)

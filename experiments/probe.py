@@ -1,4 +1,4 @@
-"""One measurement for benchmark.py: probe.py SETTINGS_AS_JSON [predict] prints a line of JSON."""
+"""One measurement for benchmark.py: probe.py SETTINGS_AS_JSON [predict|set-up] prints a line of JSON."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ def probe(settings: dict[str, Any], step: str = "") -> dict[str, Any]:
         before, last = last, time.perf_counter()
         return last - before
 
-    import torch  # noqa: F401 (timed apart, since it is no work of this project's)
+    import torch  # timed apart, since it is no work of this project's
 
     m: dict[str, Any] = {"torch": lap()}
     from generated import generate
     from harness import Progress, catalog, presets, train
 
-    from hagnn_tools.fast import FusedBlocks
-    from hagnn_tools.models import checked
+    from hagnn_tools.fast.graphs import FusedGraph
+    from hagnn_tools.runs import planning
 
     m["imports"] = lap()
     if "generated" in settings:
@@ -42,17 +42,19 @@ def probe(settings: dict[str, Any], step: str = "") -> dict[str, Any]:
     else:
         graph = catalog.load(settings["dataset"], say=lambda text: None)
     m["load"] = lap()
-    config = checked(presets.configure(graph, **settings), print)
-    m["check"] = lap()
+    config = planning.on_a_sound_path(presets.configure(graph, **settings), print)
+    if step == "set-up":
+        lap()
+        planning.make_task(graph, config)
+        m["set-up"] = lap()
     run = train.train_once(graph, config, Progress(quiet=True))
-    m |= {
-        "build": run.report["build_seconds"],
-        "epoch": run.report["epoch_seconds"],
-        "epochs": len(run.report["history"]),
-    }
+    m |= {"epoch": run.report["epoch_seconds"], "epochs": len(run.report["history"])}
+    m |= {"baselines": run.report.get("baselines"), "history": run.report["history"]}
     m |= {"whole": time.perf_counter() - start, "peak_mb": peak_mb(), "test": run.report["test"]}
     m |= {"nodes": sum(graph.num_nodes.values()), "edges": sum(e.shape[1] for e in graph.edge_index_dict.values())}
-    m["fused"] = sum(x.pattern.nnz for x in run.model.modules() if isinstance(x, FusedBlocks))
+    if config.torch_device.type == "cuda":
+        m["peak_mb"] = torch.cuda.max_memory_allocated() / 2**20
+    m["fused"] = sum(x.pattern.nnz for x in run.model.modules() if isinstance(x, FusedGraph))
     m["parameters"] = sum(w.numel() for w in run.model.parameters())
     if step == "predict":
         lap()

@@ -1,4 +1,4 @@
-"""The settings that were compared for HAGNN's tuned presets, by cross-validation on the training labels alone."""
+"""Compares changes to the recipes on validation data alone. No test part is scored."""
 
 from __future__ import annotations
 
@@ -7,53 +7,56 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-import numpy as np
+import own_graphs
 import torch
-from harness import Lab, Report, cell, main, table
+from harness import Lab, Report, main, table
 
 import train
-from data import split_nodes
+from hagnn_tools.runs import planning
 
-FOLDS = 5
-TABLE_XII = dict(metapaths="AMDMA,AMA,KMAMK,KMK", intra_layers=2, attention_dropout=0.2)
-SHORT_PATHS = TABLE_XII | dict(metapaths="MDM,MAM,MKM,AMA,KMK")
-SHALLOW = dict(intra_layers=1, inter_layers=2, epochs=130, patience=20)
-# Each is a change from the preset.
-CANDIDATES: dict[str, list[Any]] = {
-    "dblp": [{}, dict(beta=0.5), dict(features="given", row_sum=8.0), SHALLOW]
-    + [SHALLOW | x for x in (dict(lr=0.02), dict(message_size=2.0), dict(metapaths="APTPA,APCPA,PAP"))],
-    "imdb": [{}, SHORT_PATHS, SHORT_PATHS | dict(message_size=0.1), TABLE_XII]
-    + [TABLE_XII | x for x in (dict(message_size=0.1), dict(dropout=0.7), dict(stop_on="score"))]
-    + [TABLE_XII | dict(unit_logits=True, positive_weight=1.3)]
-    + [
-        dict(attention_dropout=0.2, **x) for x in (dict(beta=0.8), dict(own_dropout=0.8), dict(inter_layers=4, lr=0.01))
-    ],
-    "acm": [dict(label_smoothing=s, metapaths=p) for s in (0.0, 0.3) for p in ("PAP,PPP", "PAP,PSP,PP")]
-    + [dict(label_smoothing=0.3, message_size=0.1), dict(label_smoothing=0.3, features="target")]
-    + [dict(metapaths="PAP,PSP,PP", beta=0.8, dropout=0.7)],
-}
+CLASSES = {"hagnn": ["imdb", "dblp", "acm"], "msgcn": ["acm-1500", "dblp-1500"]}
 
 
-def fold(lab: Lab, dataset: str, change: dict[str, Any], number: int) -> Report:
-    graph, config = lab.setup(dataset, seed=number, **change)
-    nodes = (graph.split or split_nodes(graph, 0).split)["train"]
-    nodes = nodes[graph.labelled[nodes]]
-    nodes = nodes[np.random.default_rng(0).permutation(len(nodes))]
-    nodes, held = nodes[graph.first_label[nodes].argsort(stable=True)], torch.arange(len(nodes)) % FOLDS == number
-    graph = replace(graph, split={"train": nodes[~held], "val": nodes[held]})
-    return lab.kept(("fold", asdict(config)), lambda: train.train_once(graph, config, lab.progress).report)
+def validate(lab: Lab, name: str, model: str, change: dict[str, Any], seed: int) -> Report:
+    own = name in own_graphs.CLASSES | own_graphs.LINKS
+    graph, config = own_graphs.setup(lab, name, seed, model=model) if own else lab.setup(name, model=model, seed=seed)
+    config = replace(config, **change)
+
+    def work() -> Report:
+        task = planning.make_task(graph, config)
+        blueprint = planning.plan(task, config, lab.progress.say)
+        torch.manual_seed(seed)
+        return {"score": train.fit(blueprint.build(), task, config, lab.progress)["val"][config.score]}
+
+    return lab.kept(("validation", name, asdict(config)), work)
 
 
-def candidates(lab: Lab) -> None:
-    """Validation loss and macro-F1 / micro-F1. --seeds says how many of the five folds to run."""
-    for dataset in lab.datasets(*CANDIDATES):
-        rows = []
-        for change in CANDIDATES[dataset][: 2 if lab.quick else None]:
-            folds = list(map(partial(fold, lab, dataset, change), range(min(lab.seeds, FOLDS))))
-            loss = fmean(r["history"][r["best_epoch"] - 1]["val_loss"] for r in folds)
-            rows.append([change or "the preset", f"{loss:.4f}", cell(folds, "macro_f1", "micro_f1", part="val")])
-        table([dataset, "Loss", "Score"], rows)
+def compare(lab: Lab, model: str, graphs: list[str], changes: list[dict[str, Any]]) -> None:
+    rows, graphs = [], lab.datasets(*graphs)
+    for change in [{}, *changes][: 2 if lab.quick else None]:
+        seeds = [map(partial(validate, lab, name, model, change), range(lab.seeds)) for name in graphs]
+        scores = [100 * fmean(report["score"] for report in reports) for reports in seeds]
+        rows.append([change or "the recipe", *(f"{score:.1f}" for score in [*scores, fmean(scores)])])
+    table([model, *graphs, "Mean"], rows)
+
+
+def classes(lab: Lab) -> None:
+    """Validation micro-F1."""
+    shared: list[Any] = [dict(penalty=0.03), dict(penalty=1.0), dict(dropout=0.7), dict(scale="none", row_sum=8.0)]
+    own: dict[str, list[Any]] = {
+        "hagnn": [dict(label_smoothing=s) for s in (0.0, 0.1, 0.3)] + [dict(own_dropout=0.8), dict(patience=30)],
+        "msgcn": [dict(hidden=32), dict(drop_input=False), dict(content="random"), dict(stop_on="loss")],
+    }
+    for model, changes in own.items():
+        compare(lab, model, CLASSES[model] + list(own_graphs.CLASSES), shared + changes)
+
+
+def links(lab: Lab) -> None:
+    """Validation recall@10."""
+    changes: list[Any] = [dict(prior=False), dict(lr=0.02), dict(penalty=0.0), dict(penalty=1.5), dict(dropout=0.4)]
+    for model in CLASSES:
+        compare(lab, model, list(own_graphs.LINKS), changes)
 
 
 if __name__ == "__main__":
-    main(__doc__, candidates)
+    main(__doc__, classes, links)

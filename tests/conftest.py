@@ -1,9 +1,11 @@
+import csv
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +15,10 @@ import torch
 import predict
 import train
 from data import HeteroGraph
-from hagnn_tools.models import Blueprint
+from hagnn_tools.runs.blueprint import Blueprint
 from hagnn_tools.settings import Config
 from hagnn_tools.shell import run_command
+from hagnn_tools.tables import scaling
 
 ROOT = Path(__file__).parent.parent
 
@@ -53,6 +56,10 @@ class Commands:
     def predict(self, *arguments):
         assert self.call(predict, self.run, *arguments) == 0, self.err
         return self.out
+
+    def rows(self):
+        """The last run's predictions.csv."""
+        return list(csv.DictReader((self.run / "predictions.csv").read_text(encoding="utf-8").splitlines()))
 
     def refusal(self, *arguments, module=None):
         assert self.call(module or train, *arguments) == 2
@@ -115,10 +122,34 @@ PATHS = [tuple("aba"), tuple("abcba"), tuple("baab"), tuple("bcb"), tuple("aaba"
 def build(graph, **settings):
     """A small model in double precision, as the commands would build it, with no weight left at 0."""
     sizes = dict(hidden=4) | ({} if settings.get("model") == "msgcn" else dict(heads=2, head_dim=3))
-    model = Blueprint(Config(**sizes | settings, scale="none", device="cpu"), graph, PATHS).build().double().eval()
+    config = Config(**sizes | settings, content="random", device="cpu")
+    as_given = {t: scaling.Scaling(range(n), [0] * n, [1] * n) for t, n in (("a", 3), ("b", 8))}
+    model = Blueprint(config, replace(graph, link=("a", "r", "b")), [0, 1], as_given, PATHS).build().double().eval()
     for weight in model.parameters():
-        weight.data += 0.1 * torch.randn_like(weight)
+        weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
     return model
+
+
+def output(model, nodes=None):
+    """A model's logits; for links, those of both of the decoder's ways."""
+    if not hasattr(model, "decoder"):
+        return model(nodes)
+    z = model.encoder.embed(nodes)
+    pairs = torch.cartesian_prod(*[torch.arange(len(z), device=z.device)] * 2).T
+    return model.decoder(z, z) + 2 * model.decoder(z, z, pairs).view(len(z), -1)
+
+
+def trained_weights(model):
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+def write_tables(folder, **tables):
+    """Each table is a header and its rows."""
+    folder.mkdir(exist_ok=True)
+    for name, rows in tables.items():
+        with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows(rows)
+    return folder
 
 
 def same_weights(a, b):

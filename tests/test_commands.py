@@ -3,6 +3,7 @@ import csv
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,14 +14,16 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT, edit, neighbor_sets, same_weights
-from test_hagnn import head
+from test_hagnn import VARIANTS, head
 
 import predict
 import train
 from data import split_nodes, toy_graph
-from hagnn_tools import presets, tasks
-from hagnn_tools.ablations import VARIANTS
-from hagnn_tools.run_files import OUTPUT_FILES
+from hagnn_tools import presets
+from hagnn_tools.runs import planning
+from hagnn_tools.runs.files import OUTPUT_FILES
+from hagnn_tools.runs.training import History
+from hagnn_tools.settings import Config, names_in
 from hagnn_tools.shell import Progress
 from trained_run import Run
 
@@ -60,23 +63,52 @@ def test_early_stopping_restores_the_best_weights():
     assert same_weights(run, train.train(toy_graph(), **settings, epochs=run.report["best_epoch"]))
 
 
-def test_the_loop_is_adam_with_an_average():
-    config = train.Config(model="msgcn", lr=0.01, weight_decay=0.01, average=0.5, dropout=0, epochs=3, device="cpu")
-    task = tasks.make_task(toy_graph(), config)
-    ours = train.planning.plan(task.graph, config, print).build()
-    theirs, seen = copy.deepcopy(ours), []
-    optimizer = torch.optim.Adam(theirs.parameters(), 0.01, weight_decay=0.01)
+@pytest.mark.parametrize("given", [dict(weight_decay=0.01), dict(penalty=1.8)])
+def test_the_loop_is_adam_with_an_average(given):
+    """On the mean loss of 180 nodes, either setting is a weight decay of 0.01."""
+    config = presets.configure(
+        toy_graph(), model="msgcn", lr=0.01, average=0.5, dropout=0, epochs=3, device="cpu", **given
+    )
+    config = replace(config, stop_on="loss")
+    task = planning.make_task(toy_graph(), config)
+    ours = planning.plan(task, config, print).build()
+    theirs, seen, losses, nodes = copy.deepcopy(ours), [], [], task.graph.split["train"]
+    optimizer = torch.optim.Adam(theirs.parameters(), 0.01, weight_decay=0.01, eps=1e-8 / 180)
     for _ in range(3):
         optimizer.zero_grad()
-        task.loss(theirs).backward()
+        losses.append(torch.nn.functional.cross_entropy(theirs(nodes), task.graph.y[nodes]))
+        losses[-1].backward()
         optimizer.step()
         seen.append(theirs.W1.weight.detach().clone())
-    assert train.fit(ours, task, config, Progress(quiet=True))["best_epoch"] == 3
+    report = train.fit(ours, task, config, Progress(quiet=True))
+    assert report["best_epoch"] == 3 and [e["loss"] for e in report["history"]] == pytest.approx(
+        [x.item() for x in losses]
+    )
     torch.testing.assert_close(ours.W1.weight, (seen[0] + seen[1]) / 4 + seen[2] / 2)
 
 
+def history_of(val_losses, monkeypatch, **settings):
+    monkeypatch.setattr("time.perf_counter", iter([0, 1, 3, 5, 7, *range(20, 999, 9)]).__next__)
+    history, left = History(Config(stop_on="loss", **settings), Progress(quiet=True)), iter(val_losses)
+    with history.until_ctrl_c():
+        while not history.finished():
+            history.record(torch.nn.Identity(), 1.0, next(left), {"micro_f1": 0.5})
+    return history.facts
+
+
+def test_an_epochs_time_is_the_median(monkeypatch):
+    facts = history_of([5, 4, 3, 2, 1], monkeypatch, epochs=5)
+    assert (facts["epoch_seconds"], facts["training_seconds"]) == (2, 20)
+
+
+def test_more_epochs_are_advised_only_while_they_gain(monkeypatch):
+    falling, flat = (1 - step * np.arange(40) for step in (0.01, 1e-5))
+    assert history_of(falling, monkeypatch, epochs=40)["still_improving"]
+    assert not history_of(flat, monkeypatch, epochs=40)["still_improving"]
+
+
 def test_stopping_on_the_score():
-    report = train.train(toy_graph(), model="msgcn", lr=0.05, epochs=60, stop_on="score").report
+    report = train.train(toy_graph(), model="msgcn", lr=0.05, epochs=150, stop_on="score").report
     merits = [(epoch["val_micro_f1"], -epoch["val_loss"]) for epoch in report["history"]]
     assert report["best_epoch"] == merits.index(max(merits)) + 1 != np.argmax([m[1] for m in merits]) + 1
 
@@ -84,16 +116,12 @@ def test_stopping_on_the_score():
 @pytest.mark.parametrize(
     ("base", "changes"),
     [
-        (
-            {},
-            "lr=.1 weight_decay=.1 average=0 features='ids' scale='none' row_sum=1 hidden=8 dropout=.1 heads=2",
-        ),
-        ({}, "head_dim=2 intra_layers=2 inter_layers=2 beta=.9 delta='even' type_bias=2 slope=.5 max_neighbors=2"),
-        (
-            {},
-            "own_dropout=.2 attention_dropout=.7 label_smoothing=.7 message_size=3 unit_logits=True metapaths='APTPA'",
-        ),
-        ({"model": "msgcn"}, "hidden=8 dropout=.1 fusion='mean' degree_shares=False drop_input=False merge='all'"),
+        ({}, "lr=.1 weight_decay=.1 penalty=9 average=0 features='ids' scale='none' row_sum=1 hidden=8 dropout=.1"),
+        ({}, "heads=2 head_dim=2 intra_layers=2 inter_layers=2 beta=.9 type_bias=2 slope=.5 threshold=.5"),
+        ({}, "own_dropout=.2 attention_dropout=.7 label_smoothing=.7 message_size=3 unit_logits=True metapaths='APA'"),
+        ({}, "delta='even' delta='linear' max_neighbors=2"),
+        ({"model": "msgcn"}, "hidden=8 dropout=.1 fusion='mean' degree_shares=True drop_input=False merge='all'"),
+        ({"model": "msgcn", "degree_shares": True}, "own_share=False"),
         ({"link": "writes", "negatives": "one"}, "near_negatives=.7 seed=1 negatives='all'"),
         ({"several": True}, "positive_weight=5 features='target'"),
         ({"model": "msgcn", "features": "target"}, "content='random'"),
@@ -103,7 +131,9 @@ def test_every_option_reaches_the_training(base, changes):
     graph, base = toy_graph(), dict(base)
     if base.pop("several", False):
         graph = replace(graph, y=torch.stack([graph.y > 0, graph.y < 2, graph.y == 1], 1))
-    small = {} if "model" in base else dict(intra_layers=1, inter_layers=1, metapaths="APA")
+    if "link" in base:  # so that some papers lie two steps from an author
+        graph.edge_index_dict["author", "knows", "author"] = torch.stack([torch.arange(300), torch.arange(300).roll(1)])
+    small = {} if "model" in base else dict(intra_layers=1, inter_layers=1, metapaths="APTPA")
 
     def history(**change):
         config = presets.configure(graph, **small | base | change, epochs=3, device="cpu")
@@ -131,9 +161,16 @@ def test_test_labels_do_not_change_the_weights(model):
         ("--epochs 0", "--epochs must be"),
         ("--heads two", "--heads"),
         ("--variant half", "wo-inter"),
-        ("--metapaths APV", "not closed"),
-        ("--metapaths AVA", "no relation joins author and venue"),
+        ("--metapaths APV", "not a closed"),
+        ("--metapaths AVA", "no such relation joins author and venue"),
         ("--fusion mean", "--fusion needs --model msgcn"),
+        ("--fusion mean --dataset toy --task classify --runs 1 --beta 0.3", "--fusion needs --model msgcn"),
+        ("--model msgcn --beta 0.5", "--beta needs --model hagnn"),
+        ("--near-negatives 0.5", "--near-negatives needs --task link"),
+        ("--link writes --near-negatives 0.5 --negatives all", "--negatives one"),
+        ("--positive-weight 3", "--positive-weight needs nodes with several labels"),
+        ("--variant wo-sw --beta 0.5", "would change nothing"),
+        ("--scale columns", "standard, none"),
         ("--task link", "--link"),
         ("--link cites", "author__writes__paper"),
         ("--label genre", "in CSV files"),
@@ -147,6 +184,45 @@ def test_test_labels_do_not_change_the_weights(model):
 def test_bad_flags(cli, arguments, message, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert message in cli.refusal(*arguments.split())
+
+
+def test_help_starts_with_the_basics_and_shows_only_defaults_that_hold(capsys):
+    with pytest.raises(SystemExit):
+        train.command(["--help"])
+    text = capsys.readouterr().out
+    flags = re.findall(r"^  --([\w-]+)", text, re.M)
+    assert flags[:2] == ["model", "dataset"] and flags.index("out") < 10 and len(text.splitlines()) < 100
+    assert {flag.replace("-", "_") for flag in flags} > names_in(Config) and "the share of structure" in text
+    shown = dict(re.findall(r"^  --([\w-]+)(?:(?!\n  --).)*?\(default:\s+(\S+)\)", text, re.M | re.S))
+    del shown["dataset"], shown["task"], shown["benchmark"]  # a run puts what it found in their place
+    for run in ({}, {"model": "msgcn"}, {"link": "writes"}, {"benchmark": "imdb"}):
+        config = presets.configure(toy_graph(), **run)
+        assert all(str(getattr(config, f.replace("-", "_"))) == shown[f] for f in shown.keys() - run.keys())
+    assert len(shown) > 10
+
+
+def test_python_takes_a_name_or_a_path_and_speaks_of_keywords(films, capsys):
+    by_name, by_graph = (train.train(source, epochs=3, device="cpu") for source in ("toy", toy_graph()))
+    assert same_weights(by_name, by_graph) and by_name.config == replace(by_graph.config, dataset="toy")
+    run, said = train.train(films, epochs=2), capsys.readouterr()
+    assert "raise `epochs`" in said.err and "read as categories" in said.err and " --" not in said.err and not said.out
+    assert "test: macro-F1" in repr(run) and "type film: 90 nodes" in repr(run.graph)
+    assert len(repr(run) + repr(run.graph)) < 600
+    with pytest.raises(ValueError, match='`fusion` needs `model="msgcn"`'):
+        train.train("toy", fusion="mean")
+
+
+@pytest.mark.parametrize("where", ["terminal", "notebook"])
+def test_progress_updates_one_line_without_escape_codes(where, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: where == "terminal")
+    if where == "notebook":
+        monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    (progress := Progress()).update("a long line of progress")
+    progress.say("done")
+    screen, text = "", capsys.readouterr().err
+    for part in text.removesuffix("\n").split("\r"):
+        screen = part + screen[len(part) :]
+    assert screen.rstrip() == "done" and "a long line" in text and "\033" not in text
 
 
 def test_out_is_checked_first_and_never_overwritten_unasked(cli, films):
@@ -207,9 +283,9 @@ def table(text):
     return {row["id"]: row for row in csv.DictReader(io.StringIO(text))}
 
 
-@pytest.mark.parametrize("flags", ["--model msgcn", "--model msgcn --features ids", "--model hagnn"])
+@pytest.mark.parametrize("flags", ["--model msgcn --content random", "--model msgcn --features ids", "--model hagnn"])
 def test_grown_graph(cli, films, flags):
-    cli.train("--dataset", films, "--epochs", 60, *flags.split())
+    cli.train("--dataset", films, "--epochs", 60, *flags.split(), *["--new-nodes=weighted"] * ("msgcn" in flags))
     before = table(cli.predict())
     assert table(cli.predict("--dataset", films)) == before
     grow(films)
@@ -261,14 +337,22 @@ def test_foreign_model_files_are_refused(cli, tmp_path):
     "saved", sorted((ROOT / "tests" / "saved_runs").glob("*/*")), ids=lambda p: f"{p.parent.name}-{p.name}"
 )
 @pytest.mark.parametrize("path", ["--plain", "--no-plain"])
-def test_runs_of_every_format_still_open(cli, saved, path):
+def test_runs_of_every_format_still_open(cli, films, saved, path):
+    """Each folder holds what its own release predicted; grown.csv is for the films with two more."""
     cli.run = saved
-    got, want = (
-        list(csv.reader(text.splitlines()))[1:] for text in (cli.predict(path), (saved / "predictions.csv").read_text())
-    )
-    assert "differs" not in cli.err
-    assert [row[:2] for row in got] == [row[:2] for row in want]
-    assert [float(row[2]) for row in got] == pytest.approx([float(row[2]) for row in want], abs=2e-4)
+    for name, lines in {
+        "film": "new,,,2031,95,colour\nlone,,,1800,,\n",
+        "film__about__keyword": "new,spy\nnew,heist\nnew,ransom\n",
+    }.items():
+        with (films / f"{name}.csv").open("a") as file:
+            file.write(lines)
+    for file in saved.glob("*.csv"):
+        text = cli.predict(path, *["--dataset", films] * (file.name == "grown.csv"))
+        got, want = (list(csv.reader(x.splitlines()))[1:] for x in (text, file.read_text()))
+        assert "as written" not in cli.err
+        assert [row[:2] for row in got] == [row[:2] for row in want]
+        assert [float(row[2]) for row in got] == pytest.approx([float(row[2]) for row in want], abs=2e-4)
+    assert repr(Run.load(saved)) and "prediction: " in cli.predict("--explain", want[0][0])
 
 
 def test_wheel_works_outside_the_checkout(tmp_path):

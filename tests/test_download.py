@@ -17,6 +17,8 @@ from hagnn_tools import catalog
 
 @pytest.fixture
 def serve(hgb, tmp_path, monkeypatch):
+    (hgb / "link.dat.test").write_text("11\t12\t0\t1\n")
+    (hgb / "Small_ini_0_label.txt").write_text("11 11\n12 13\n")  # pairs without labels are a valid download
     archive, asked, servers = Path(shutil.make_archive(tmp_path / "a", "zip", hgb)).read_bytes(), [], []
     monkeypatch.setattr(catalog, "TIMEOUT", 0.5)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -74,4 +76,5 @@ def test_an_untrusted_certificate_is_refused(cli, serve, tmp_path):
     subprocess.run(request.split(), cwd=tmp_path, check=True, capture_output=True)
     (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "cert", tmp_path / "key")
     serve(["good"], context=context)
-    assert "CERTIFICATE_VERIFY_FAILED" in cli.refusal("--dataset", "small", "--data-dir", tmp_path / "data")
+    message = cli.refusal("--dataset", "small", "--data-dir", tmp_path / "data")
+    assert "CERTIFICATE_VERIFY_FAILED" in message and "SSL_CERT_FILE" in message

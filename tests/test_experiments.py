@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import pkgutil
 import re
 import subprocess
 import sys
@@ -25,12 +26,12 @@ def script(name, *arguments, before=""):
 @pytest.mark.parametrize(
     ("name", "tables", "pictures"),
     [
-        ("hagnn_paper", 15, 3),
+        ("hagnn_paper", 16, 3),
         ("msgcn_paper", 5, 4),
-        ("benchmark", 3, 0),
+        ("benchmark", 7, 0),
         ("extension", 1, 0),
-        ("own_graphs", 3, 0),
-        ("tuning", 1, 0),
+        ("own_graphs", 4, 0),
+        ("tuning", 4, 0),
     ],
 )
 def test_quick_mode(name, tables, pictures, tmp_path):
@@ -72,8 +73,8 @@ def test_learning_curves(cli):
 
 def test_the_map_of_equations_is_true():
     page = (ROOT / "docs" / "paper-to-code.md").read_text(encoding="utf-8")
-    for module, name in re.findall(r"`(hagnn|msgcn|graph_ops|hagnn_tools\.\w+|data|train)\.(?!py`)([\w.]+)`", page):
-        assert reduce(getattr, name.split("."), importlib.import_module(module))
+    for name in re.findall(r"`((?:hagnn|msgcn|graph_ops|hagnn_tools|data|train)\.(?!py`)[\w.]+)`", page):
+        assert pkgutil.resolve_name(name)
     for model, last in (("hagnn", 16), ("msgcn", 13)):
         for n in range(1, last + 1):
             (name,) = re.findall(rf"^\| Eq\. {n} \|[^|]*\| `{model}\.([\w.]+)`", page, re.M)

@@ -1,5 +1,6 @@
 """The fast kernels against graph_ops.py, and that against loops."""
 
+import doctest
 import math
 
 import numpy as np
@@ -11,9 +12,11 @@ from conftest import assert_same_with_gradients
 
 import graph_ops as ops
 import hagnn
-from hagnn_tools import fast
-from hagnn_tools.kernels import Blocks, attend
-from hagnn_tools.matrices import Matrix, SumOfProducts, keep_largest, matmul
+from hagnn_tools.fast import attention, products
+from hagnn_tools.fast import models as fast
+from hagnn_tools.fast.attention import Blocks, attend
+from hagnn_tools.fast.products import Matrix, matmul
+from hagnn_tools.metapaths.counts import SumOfProducts, keep_largest, walks
 
 
 def pattern(kind, seed=0):
@@ -44,6 +47,10 @@ def plain_attention(A, h, s, t, slope):
     return torch.stack([ops.weighted_sum(alpha[:, k], h[:, k], graph) for k in range(h.shape[1])], 1)
 
 
+def test_the_weighted_sum_is_the_scatter_sum_that_it_shows():
+    assert doctest.testmod(ops) == (0, 5)
+
+
 def test_plain_attention_matches_a_loop():
     A = pattern("empty rows")
     h, s, t = (x.detach() for x in inputs(A, 2, 3))
@@ -59,7 +66,7 @@ def test_plain_attention_matches_a_loop():
 @pytest.mark.parametrize(("heads", "width", "block"), [(1, 70, 64), (3, 4, 200), (2, 33, 2**18)])
 @pytest.mark.parametrize("scale", [1, 1e4])
 def test_blockwise_attention_matches_plain(kind, heads, width, block, scale, monkeypatch):
-    monkeypatch.setattr(Blocks, "CPU_BLOCK", block)
+    monkeypatch.setattr(attention, "block_size", lambda _: block)
     x = inputs(A := pattern(kind, heads), heads, width, scale)
     got = attend(Blocks(A, kind == "symmetric"), *x, 0.1)
     assert_same_with_gradients(got, plain_attention(A, *x, 0.1), x)
@@ -116,20 +123,20 @@ def test_sum_of_products(block, monkeypatch):
     a, b, c = (pattern("directed", seed).astype(np.int64) for seed in range(3))
     total, want = SumOfProducts([[a, b, c, a], [b], [c, a]]), (a @ b @ c @ a + b + c @ a).toarray()
     assert (sp.vstack(list(total.blocks())).toarray() == want).all()
-    assert (total.row_sums() == want.sum(1)).all() and (total.row_bounds >= (want > 0).sum(1)).all()
-    x = torch.randn(23, 2).double().requires_grad_()
-    assert_same_with_gradients(total @ x, torch.from_numpy(want).double() @ x, [x])
+    assert (sum(map(walks, total.terms)) == want.sum(1)).all() and (total.row_bounds >= (want > 0).sum(1)).all()
 
 
 def test_pair_products(monkeypatch):
-    monkeypatch.setattr(Blocks, "CPU_BLOCK", 20)
+    monkeypatch.setattr(products, "block_size", lambda _: 20)
     a, b = (torch.randn(n, 3).double().requires_grad_() for n in (9, 30))
     pairs = torch.randint(9, (2, 40))
-    decoder = hagnn.LinkDecoder(3).double()
-    decoder.W_r.data.normal_()
-    want = decoder(a, b, pairs)
-    assert type(fast.speed_up(decoder)) is fast.LinkDecoder
-    assert_same_with_gradients(decoder(a, b, pairs), want, [a, b, decoder.W_r])
+    plain, quick = hagnn.LinkDecoder(3).double(), fast.LinkDecoder(3)
+    quick.W_r = plain.W_r
+    plain.W_r.data.normal_()
+    assert_same_with_gradients(quick(a, b, pairs), plain(a, b, pairs), [a, b, plain.W_r])
+    blocks = [x.view(3, -1, 3) for x in (a, b)]
+    want = torch.stack([plain(x, y) for x, y in zip(*blocks, strict=True)])
+    assert_same_with_gradients(quick(*blocks), want, [plain.W_r])
 
 
 def test_keep_largest_is_fair_on_ties():
@@ -151,6 +158,7 @@ def test_matmul_is_the_plain_product(dtype):
 
 
 def test_linear_is_the_plain_one():
-    layer, x = hagnn.linear(70, 70), torch.randn(2500, 70)
+    layer, x = torch.nn.Sequential(hagnn.linear(70, 70)), torch.randn(2500, 70)
     want = layer(x)
     torch.testing.assert_close(fast.speed_up(layer)(x), want, rtol=1e-4, atol=1e-4)
+    assert type(layer[0]) is fast.Linear

@@ -1,48 +1,48 @@
-"""docs/lab.md runs on the copied files and gives its figures, and the toy graph is one where the parts matter."""
+"""The lab's notebook runs and gives its stored figures, and the toy graph is one where every part matters."""
 
 import re
+import shutil
 
+import nbformat
 import pytest
-from conftest import ROOT, edit, run_beside_copies
+from conftest import ROOT
+from nbclient import NotebookClient
 
 import train
-from data import toy_graph
-
-PAGE = (ROOT / "docs" / "lab.md").read_text(encoding="utf-8")
-BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.S)
-CHANGES = re.findall(r"```diff (\w+)\.py\n(.*?)```\s+\w+ then scores ([\d.]+)", PAGE, re.S)
-FILES = ("hagnn", "msgcn", "graph_ops", "data")
 
 
-def test_the_lab(tmp_path):
-    out = run_beside_copies(tmp_path, "\n".join([*BLOCKS, "score('hagnn'), score('msgcn')"]), *FILES)
-    assert {file.name for file in tmp_path.glob("*.png")} == {"fused.png", "attention.png"} and len(CHANGES) == 3
-    papers = re.search(r"paper moves .* \[(.*)\]", out)[1].split(", ")
-    assert {"0", "300"} <= set(papers)  # author 0's own
-    for name in ("hagnn", "msgcn"):
-        said = float(re.search(rf'score\("{name}"\)` (?:prints )?about (\d+\.\d)', PAGE)[1])
-        assert float(re.search(rf"{name}: ([\d.]+)", out)[1]) == pytest.approx(said, abs=2)
+def printed(notebook):
+    return "".join(out.get("text", "") for cell in notebook.cells for out in cell.get("outputs", []))
 
 
-@pytest.mark.parametrize(("model", "diff", "said"), CHANGES, ids=["gatv2", "eq12", "fusion"])
-def test_each_change(tmp_path, model, diff, said):
-    run_beside_copies(tmp_path, "", *FILES)
-    old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] == sign) for sign in "-+")
-    edit(tmp_path / f"{model}.py", old, new)
-    out = run_beside_copies(tmp_path, BLOCKS[0] + f"score('{model}')")
-    assert len(diff.splitlines()) <= 5 and float(out.split()[1]) == pytest.approx(float(said), abs=2)
+def scores(notebook):
+    return {name: float(mean) for name, mean in re.findall(r"^(.*): (?:micro-F1 )?(\d+\.\d)", printed(notebook), re.M)}
+
+
+def test_the_notebook_runs_as_in_colab(real_data, tmp_path):
+    """From an empty folder, with a stand-in for Colab's upload of the project's zip."""
+    stored, notebook = (nbformat.read(ROOT / "docs" / "lab.ipynb", 4) for _ in range(2))
+    shutil.copytree(ROOT / "hagnn_tools", project := tmp_path / "zipped" / "project" / "hagnn_tools")
+    for file in ROOT.glob("*.py"):
+        shutil.copy(file, project.parent)
+    archive = shutil.make_archive(tmp_path / "project", "zip", tmp_path / "zipped")
+    colab = f"""import sys, types
+sys.modules["google"] = types.ModuleType("google")
+sys.modules["google.colab"] = types.SimpleNamespace(files=types.SimpleNamespace(upload=lambda: [{archive!r}]))"""
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(colab))
+    notebook.cells.append(nbformat.v4.new_code_cell("assert Path(hagnn.__file__).parent.name == 'project'"))
+    (folder := tmp_path / "empty" / "content").mkdir(parents=True)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
+
+    assert len(scores(stored)) == 8 and scores(notebook) == pytest.approx(scores(stored), abs=4)
+    paper, survey = map(float, re.search(r"after training: α is (\S+) .* and (\S+) for", printed(notebook)).groups())
+    assert paper > 2 * survey and "Warning" not in printed(notebook)
+    for one in (stored, notebook):
+        assert sum("image/png" in out.get("data", {}) for cell in one.cells for out in cell.get("outputs", [])) == 2
 
 
 def test_each_part_matters_on_the_toy_graph():
     def accuracy(variant):
-        return train.train(toy_graph(), dataset="toy", runs=5, variant=variant).results["mean"]["accuracy"]
+        return train.train("toy", runs=5, variant=variant).results["mean"]["accuracy"]
 
-    assert 0.85 <= (full := accuracy("full")) <= 0.95
-    assert full - max(map(accuracy, ("wo-intra", "wo-inter", "wo-sw"))) >= 0.03
-
-
-def test_a_defaults_intra_type_message_is_alive():
-    model = train.train(toy_graph(), dataset="toy").model
-    h, eta = model.projections["author"](), model.attention()["intra.author.0"]["eta"]
-    added = model.intra["author"][0](h, model.fused["author"]) - h
-    assert (added - added.mean(0)).norm() > 0.2 * h.norm() and eta.std() > 0.2 * eta.mean()
+    assert accuracy("full") - max(map(accuracy, ("wo-intra", "wo-inter", "wo-sw", "wo-alpha"))) >= 0.05

@@ -3,18 +3,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 import torch
 from conftest import random_graph
+from test_hagnn import counted
 
 import hagnn
 import train
 from data import HeteroGraph, InputError, split_nodes, toy_graph
-from hagnn_tools import metapaths as search
-from hagnn_tools.matrices import PathCounter, SumOfProducts
-
-
-def counter(graph):
-    return PathCounter(graph.edge_index_dict, graph.num_nodes)
+from hagnn_tools.metapaths import search, sizes
+from hagnn_tools.metapaths.counts import PathCounter, SumOfProducts
+from hagnn_tools.metapaths.text import parse, spell
 
 
 def hub(n):
@@ -26,28 +25,28 @@ def test_parse():
     num_nodes = {"blog": 1, "blog-post": 1, "user": 1}
     graph = HeteroGraph({}, {("user", "writes", "blog-post"): [[0], [0]]}, num_nodes=num_nodes)
     want = [("user", "blog-post", "user")]
-    assert search.parse(" User-blog-post-user", graph) == search.parse("upu,UPU", graph, "B P U") == want
+    assert parse(" User-blog-post-user", graph) == parse("upu,UPU", graph, "B P U") == want
     faults = {
         "UBU": "blog and blog-post",
         "UXU": "none of the types",
-        "user-blog-user": "compose",
-        "user": "not closed",
+        "user-blog-user": "no such relation joins user and blog",
+        "user": "not a closed",
     }
-    for text, message in (faults | {"user-blog-post": "not closed", "": "not closed"}).items():
+    for text, message in (faults | {"user-blog-post": "not a closed", "": "not a closed"}).items():
         with pytest.raises(InputError, match=message):
-            search.parse(text, graph)
+            parse(text, graph)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_estimate_is_close(seed):
-    counts = counter(random_graph(seed, (900, 700, 30)))([tuple("abcba"), tuple("aba")])
-    assert search.estimate_edges(counts) == pytest.approx(counts.result().nnz, rel=0.15)
+    graph, paths = random_graph(seed, (900, 700, 30)), [tuple("abcba"), tuple("aba")]
+    assert PathCounter(graph)(paths).estimate_entries() == pytest.approx(counted(graph, paths).nnz, rel=0.15)
 
 
 def test_a_hub_is_refused_or_passed_over(monkeypatch):
-    monkeypatch.setattr(search, "free_memory", lambda: 16e9)
+    monkeypatch.setattr(sizes, "free_memory", lambda: 16e9)
     tracemalloc.start()
-    with pytest.raises(InputError, match="user-club-user joins about 10,000,000,000 pairs.*--max-neighbors"):
+    with pytest.raises(InputError, match="user-club-user joins about 10,000,000,000 pairs.*`max_neighbors`"):
         train.train(hub(100_000), metapaths="UCU")
     assert tracemalloc.get_traced_memory()[1] < 3e8
     tracemalloc.stop()
@@ -56,9 +55,9 @@ def test_a_hub_is_refused_or_passed_over(monkeypatch):
 
 def test_a_cap_needs_little_memory(monkeypatch):
     monkeypatch.setattr(SumOfProducts, "BLOCK", 2**16)
-    counts = counter(hub(3000))([("user", "club", "user")])
+    counts = PathCounter(hub(3000))([("user", "club", "user")])
     tracemalloc.start()
-    delta = counts.result(5)
+    delta = sp.vstack(list(counts.blocks(cap=5)))
     assert tracemalloc.get_traced_memory()[1] < 9e6 and delta.nnz == 15_000  # the whole has 9M entries of 12 bytes
     tracemalloc.stop()
     assert np.mean(delta.indices) == pytest.approx(1500, abs=40)
@@ -69,16 +68,16 @@ def test_choice_follows_training_labels_and_no_others():
     by = {"team": i % 80, "noise": torch.from_numpy(rng.integers(80, size=400)), "city": i % 8, "world": 0 * i}
     edges = {("person", "in", t): torch.stack([i, group]) for t, group in by.items()}
     graph = split_nodes(HeteroGraph({}, edges, "person", i % 2), 0)
-    paths, reasons = search.choose(graph, counter(graph), use_labels=True)
+    paths, reasons = search.choose(PathCounter(graph), 0.01, use_labels=True)
     assert [p for p in paths if p[0] == "person"] == [("person", "team", "person"), ("person", "city", "person")]
     y = torch.zeros_like(i).index_put((graph.split["train"],), graph.y[graph.split["train"]])
-    assert search.choose(replace(graph, y=y), counter(graph), use_labels=True) == (paths, reasons)
+    assert search.choose(PathCounter(replace(graph, y=y)), 0.01, use_labels=True) == (paths, reasons)
 
 
 def test_the_printed_choice_repeats_the_run(cli):
     first = cli.train("--epochs", 2, "--device", "cpu", "--metapaths", "auto")
     choice = cli.err.split("chose --metapaths ")[1].split()[0]
-    assert search.parse(choice, toy_graph())
+    assert parse(choice, toy_graph())
     assert (
         cli.train("--epochs", 2, "--device", "cpu", "--metapaths", choice)["runs"][0]["history"]
         == first["runs"][0]["history"]
@@ -103,17 +102,22 @@ def likes_and_dislikes():
 
 def test_a_step_can_name_its_relation():
     graph, path = likes_and_dislikes(), ("user", ("likes", "item"), ("hates", "user"))
-    assert search.parse("user-likes:item-hates:user,User-likes-item-hates-user", graph) == [path]
-    assert search.parse(search.spell([path]), graph) == [path]
+    assert parse("user-likes:item-hates:user,User-likes-item-hates-user", graph) == [path]
+    assert parse(spell([path]), graph) == [path]
     assert {name for _, name, _ in search.schema(graph)} == {"", "likes", "hates"}
     likes, hates = (
         torch.zeros(200, 40).index_put(tuple(graph.edge_index_dict["user", r, "item"]), torch.tensor(1.0))
         for r in ("likes", "hates")
     )
-    assert hagnn.path_counts(graph.edge_index_dict, graph.num_nodes, [path]).to_dense().float().equal(likes @ hates.T)
-    assert (counter(graph)([path]).result().toarray() == (likes @ hates.T).numpy()).all()
-    with pytest.raises(InputError, match="no relation likes joins user and user"):
-        search.parse("user-likes:user", graph)
+    assert hagnn.path_counts(graph.edge_index_dict, graph.num_nodes, [path]).to_dense().float().equal(hates @ likes.T)
+    assert (counted(graph, [path]).toarray() == (hates @ likes.T).numpy()).all()
+    with pytest.raises(InputError, match="no such relation joins user and user"):
+        parse("user-likes:user", graph)
+
+
+def test_train_takes_paths_as_the_model_does():
+    paths = [("user", ("likes", "item"), ("hates", "user")), ("item", "user", "item")]
+    assert train.train(likes_and_dislikes(), metapaths=paths, epochs=1).blueprint.metapaths == paths
 
 
 def test_auto_tells_relations_apart(tmp_path):
@@ -127,7 +131,7 @@ def test_a_costly_path_must_show_its_worth(hubs):
     i = torch.arange(2600)
     edges = {("shop", "has", "kind"): torch.stack([i, i % hubs]), ("shop", "in", "street"): torch.stack([i, i % 520])}
     graph = split_nodes(HeteroGraph({}, edges, "shop", i % 2), 0)
-    paths, _ = search.choose(graph, counter(graph), use_labels=True)
+    paths, _ = search.choose(PathCounter(graph), 0.01, use_labels=True)
     assert ("shop", "street", "shop") in paths and not any("kind" in path for path in paths)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as oracle
 
-from hagnn_tools import metrics
+from hagnn_tools.tasks import metrics
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -15,7 +15,8 @@ def test_scores_match_scikit_learn(seed):
     for true, said in ((y, logits.argmax(1)), (rows, logits > 0)):
         want = {f"{kind}_f1": oracle.f1_score(true, said, average=kind) for kind in ("macro", "micro")}
         want["accuracy"] = oracle.accuracy_score(true, said)
-        assert metrics.classification_scores(true, logits) == pytest.approx(want)
+        as_rows = (x if x.ndim == 2 else np.eye(5)[x] for x in (true, said))
+        assert metrics.classification_scores(*as_rows) == pytest.approx(want)
     for a, b in ((y, logits.argmax(1)), (y, 0 * y), (0 * y, 0 * y), (y, 3 - y)):
         assert metrics.nmi(a, b) == pytest.approx(oracle.normalized_mutual_info_score(a, b), abs=1e-9)
         assert metrics.ari(a, b) == pytest.approx(oracle.adjusted_rand_score(a, b), abs=1e-9)

@@ -10,13 +10,12 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
-from conftest import PATHS, ROOT, build, random_graph, run_beside_copies
+from conftest import PATHS, ROOT, build, output, random_graph, run_beside_copies
 
 import graph_ops as ops
 import hagnn
 import msgcn
-from hagnn_tools import presets
-from hagnn_tools.settings import Config
+from hagnn_tools import presets, variants
 
 GRAPH = random_graph(0)
 both = pytest.mark.parametrize("kind", ["hagnn", "msgcn"])
@@ -55,15 +54,15 @@ def test_second_derivatives_are_right_or_raise(kind, link, plain):
     model, x = build(GRAPH, model=kind, plain=plain, task="link" if link else "auto"), GRAPH.x_dict["a"].clone()
     encoder, pairs = getattr(model, "encoder", model), torch.tensor([[0, 1], [2, 3]])
 
-    def output(x):
+    def total(x):
         z = encoder.embed(None, {"a": x})
         return model.decoder(z, z, pairs).sum() if link else z.square().sum()
 
     if kind == "msgcn" and (plain or not link):
-        assert torch.autograd.gradgradcheck(output, x.requires_grad_())
+        assert torch.autograd.gradgradcheck(total, x.requires_grad_())
     else:
         with pytest.raises(RuntimeError, match="not implemented|no second derivatives"):
-            torch.autograd.functional.hessian(output, x)
+            torch.autograd.functional.hessian(total, x)
 
 
 @both
@@ -117,9 +116,9 @@ for model in hagnn.HAGNN(*parts, [("author", "paper", "author")], 3, hagnn.Setti
 @each_path
 def test_autocast(kind, plain):
     model = build(GRAPH, model=kind, plain=plain, task="link").float()
-    want = model()
+    want = output(model)
     with torch.autocast("cpu"):
-        got = model()
+        got = output(model)
     got.sum().backward()
     assert (got - want).norm() < 0.05 * want.norm() and model.decoder.W_r.grad.any()
 
@@ -130,7 +129,8 @@ def test_weights_go_by_the_types_names(kind):
     other.load_state_dict(model.state_dict())
     for t in "abc":
         torch.testing.assert_close(other(other.nodes[t]), model(model.nodes[t]))
-    assert model.state_dict().keys() == dict(model.named_parameters()).keys() and len(list(model.buffers())) > 3
+    assert model.state_dict().keys() - dict(model.named_parameters()).keys() <= {"mean_degree"}
+    assert len(list(model.buffers())) > 3
 
 
 @both
@@ -160,12 +160,11 @@ def test_faulty_inputs_are_named(kind, fault, message):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: make("hagnn", paths=["aba"]), "'aba' must be a closed tuple"),
-        (lambda: make("hagnn", paths=[("A", "b", "A")]), "no relation joins A and b"),
+        (lambda: make("hagnn", paths=["aba"]), "'aba' is not a closed tuple"),
+        (lambda: make("hagnn", paths=[("A", "b", "A")]), "no such relation joins A and b"),
         (lambda: make("hagnn", paths=[("a", "b")]), "closed"),
         (lambda: make("hagnn")(x_dict={"B": torch.ones(9, 8)}), "'B'"),
         (lambda: make("msgcn")(x_dict={"b": torch.ones(10, 8)}), "shape"),
-        (lambda: hagnn.Settings(delta="Softmax"), "'Softmax'"),
         (lambda: hagnn.Settings(beta=3), "beta"),
         (lambda: hagnn.Settings(inter_layers=0), "inter_layers"),
         (lambda: msgcn.Settings(fusion="Degree"), "'Degree'"),
@@ -176,28 +175,31 @@ def test_faulty_calls_are_named(call, message):
         call()
 
 
-def test_a_setting_has_one_default(monkeypatch):
-    monkeypatch.setattr(presets, "PRESETS", {})
-    assert asdict(hagnn.Settings()).items() <= asdict(Config()).items()
-    assert presets.configure(GRAPH, model="msgcn").settings(msgcn.Settings) == msgcn.Settings()
+@pytest.mark.parametrize("module", [hagnn, msgcn])
+@pytest.mark.parametrize("benchmark", sorted(presets.BENCHMARKS.keys() - {"lastfm", "pubmed"}))
+def test_the_default_run_is_the_model_files_own(module, benchmark):
+    config = presets.configure(GRAPH, model=module.__name__, benchmark=benchmark)
+    want = asdict(module.Settings()) | ({"inter_layers": 5} if (module, benchmark) == (hagnn, "imdb") else {})
+    assert want.items() <= asdict(config).items() and not variants.in_use(config) and len(presets.PRESETS) <= 16
+
+
+FLOORS = ["graph_ops data", "hagnn msgcn", "settings presets flags shell", "tables catalog", "variants metapaths"]
+FLOORS += ["fast", "tasks", "runs", "trained_run", "train predict"]
 
 
 def test_imports_run_one_way():
-    files = {
-        ".".join(f.relative_to(ROOT).with_suffix("").parts): f
-        for f in [*ROOT.glob("*.py"), *ROOT.glob("hagnn_tools/*.py")]
-    }
-    imports = {name: set() for name in files}
-    for name, file in files.items():
+    files = [*ROOT.glob("*.py"), *(f for f in ROOT.glob("hagnn_tools/**/*.py") if f.name != "__init__.py")]
+    imports = {".".join(f.relative_to(ROOT).with_suffix("").parts): set() for f in files}
+    for name, file in zip(imports, files, strict=True):
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 module = getattr(node, "module", "")
-                imports[name] |= {module, *(f"{module}.{x.name}".strip(".") for x in node.names)} & files.keys()
+                imports[name] |= {module, *(f"{module}.{x.name}".strip(".") for x in node.names)} & imports.keys()
     graphlib.TopologicalSorter(imports).prepare()
-    assert [imports.pop(name) for name in ("graph_ops", "data", "hagnn", "msgcn")] == [
-        set(),
-        set(),
-        *[{"graph_ops"}] * 2,
-    ]
-    assert {name for name in imports if "." not in name} == {"train", "predict", "trained_run"}
-    assert all(not {"train", "predict", "trained_run"} & used for name, used in imports.items() if "." in name)
+    assert [imports[name] for name in ("graph_ops", "data", "hagnn", "msgcn")] == [set(), set(), *[{"graph_ops"}] * 2]
+    floors = {name: i for i, names in enumerate(FLOORS) for name in names.split()}
+
+    def floor(name):
+        return floors[name.removeprefix("hagnn_tools.").partition(".")[0]]
+
+    assert [(name, used) for name in imports for used in imports[name] if floor(used) > floor(name)] == []

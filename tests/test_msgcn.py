@@ -10,13 +10,15 @@ import pytest
 import scipy.sparse as sp
 import torch
 import torch.nn.functional as F
-from conftest import assert_same_with_gradients, neighbor_sets, random_graph, same_weights
+from conftest import assert_same_with_gradients, neighbor_sets, random_graph, same_weights, write_tables
 
 import graph_ops as ops
 import msgcn
 import train
-from data import split_nodes, toy_graph
-from hagnn_tools.tasks import hide_half
+from data import HeteroGraph, split_nodes, toy_graph
+from hagnn_tools import variants
+from hagnn_tools.settings import Config
+from hagnn_tools.tasks.classification import hide_half
 
 
 @pytest.mark.parametrize("merged", [False, True])
@@ -24,8 +26,8 @@ from hagnn_tools.tasks import hide_half
 def test_model_matches_the_paper(fusion, shares, merged):
     graph, nodes = random_graph(3), torch.tensor([6, 2, 17, 9])
     groups = [list(graph.edge_index_dict)] if merged else [[r] for r in graph.edge_index_dict]
-    settings = msgcn.Settings(hidden=5, fusion=fusion, degree_shares=shares)
-    model = msgcn.MSGCN(graph.x_dict, graph.edge_index_dict, graph.num_nodes, 3, settings, groups).double().eval()
+    settings, kind = Config(hidden=5, fusion=fusion), variants.MSGCN if shares else msgcn.MSGCN
+    model = kind(graph.x_dict, graph.edge_index_dict, graph.num_nodes, 3, settings, groups).double().eval()
     model.bias.data.normal_()
     contents = [graph.x_dict["a"], graph.x_dict["b"], msgcn.random_content(4, zlib.crc32(b"c"))]
     xw = {
@@ -41,14 +43,17 @@ def test_model_matches_the_paper(fusion, shares, merged):
 
         hidden = {v: F.relu(mean(xw, v) + model.bias) for v in xw}
         Z.append({v: model.W1.weight @ mean(hidden, v) for v in xw})
+    totals = []
     for v in xw:  # Eq. 5-7
         w = [{"degree": len(g[v]), "edges": sum(map(len, g.values())), "mean": 1}[fusion] for g in subgraphs]
         if shares:
             w = [len(g[v] | {v}) for g in subgraphs]
         if fusion != "degree" or shares or not any(w):
             w = [x / sum(w) if any(w) else 1 / len(w) for x in w]
-        want.append(sum(w_i * Z_i[v] for w_i, Z_i in zip(w, Z, strict=True)) + model.W1.bias)
-    assert_same_with_gradients(model(nodes), torch.stack(want)[nodes], list(model.parameters()))
+        want.append(sum(w_i * Z_i[v] for w_i, Z_i in zip(w, Z, strict=True)))
+        totals.append(sum(w))
+    want = torch.stack(want) / np.mean(totals) + model.W1.bias
+    assert_same_with_gradients(model(nodes), want[nodes], list(model.parameters()))
 
 
 def test_a_relation_and_its_stored_reverse_are_one_edge_type():
@@ -60,9 +65,9 @@ def test_a_relation_and_its_stored_reverse_are_one_edge_type():
 
 def test_loss():
     z, y = torch.randn(4, 3), torch.tensor([0, 2, 1, 1])
-    assert msgcn.loss(z, y) == pytest.approx(-sum(math.log(z[i].softmax(0)[y[i]]) for i in range(4)) / 4, rel=1e-5)
+    assert msgcn.loss(z, y) == pytest.approx(-sum(math.log(z[i].softmax(0)[y[i]]) for i in range(4)), rel=1e-5)
     H, rows = z.sigmoid(), F.one_hot(y)
-    assert msgcn.loss(z, rows) == pytest.approx(-(rows * H.log() + (1 - rows) * (1 - H).log()).mean().item(), rel=1e-5)
+    assert msgcn.loss(z, rows) == pytest.approx(-(rows * H.log() + (1 - rows) * (1 - H).log()).sum().item(), rel=1e-5)
 
 
 @torch.no_grad()
@@ -111,12 +116,34 @@ def test_where_dropout_acts(drop_input):
 
 @pytest.mark.parametrize(("flags", "w1"), [({}, 1.5), ({"important_weight": 4}, 4), ({"new_nodes": "uniform"}, 1)])
 def test_a_runs_new_nodes_follow_its_settings(flags, w1):
-    run = train.train(toy_graph(), model="msgcn", task="inductive", epochs=5, samples=60, **flags)
-    run.important, around = torch.arange(150, 450), neighbor_sets(run.grown)
+    run = train.train("toy", model="msgcn", task="inductive", epochs=5, samples=60, **{"new_nodes": "weighted"} | flags)
+    run.preparation = run.preparation._replace(important=torch.arange(150, 1350, 3))
     got, H = torch.cat(run.outputs()["author"], 1), torch.cat([run.model.embed(), run.model().softmax(1)], 1).cpu()
-    for v in range(150, 160):  # at most 5 neighbours, so 60 samples take all equally often
-        w = {150 + u: w1 if u < 300 else 1 for _, u in around["author", v]}
+    around = neighbor_sets(run.grown)
+    for v in range(150, 160):  # four neighbours, so 60 samples take all equally often
+        w = {150 + u: 1 if u % 3 else w1 for _, u in around["author", v]}
         torch.testing.assert_close(got[v], sum(w[u] * H[u] for u in w) / sum(w.values()))
+
+
+def hubs():
+    """Each node has two random neighbours, and one of six hubs that tells its class."""
+    i, rng = torch.arange(6, 300), np.random.default_rng(0)
+    edges = torch.cat([torch.stack([i, i % 6]), torch.stack([i.repeat(2), torch.tensor(rng.integers(6, 300, 588))])], 1)
+    x = np.r_[5 * np.eye(3)[np.arange(6) % 3], rng.normal(size=(294, 3))]
+    return HeteroGraph({"a": x}, {("a", "r", "a"): edges}, "a", torch.arange(300) % 3)
+
+
+def test_a_run_finds_the_important_nodes():
+    assert set(range(6)) <= set(train.train(hubs(), model="msgcn", epochs=30).preparation.important.tolist())
+
+
+def test_a_lone_new_node_goes_through_the_model_without_edges():
+    run = train.train(graph := hubs(), model="msgcn", epochs=30, new_nodes="weighted", device="cpu")
+    x = torch.cat([graph.x_dict["a"], 4 * torch.eye(3)])
+    z, p = run.outputs(HeteroGraph({"a": x}, graph.edge_index_dict))["a"]
+    XW = torch.tensor(run.blueprint.scalings["a"](x[300:]).toarray()) @ run.weights["content.a.W"]
+    torch.testing.assert_close(z[300:], F.relu(XW + run.weights["bias"]) / run.weights["mean_degree"])
+    assert z[300:].any(1).all() and p.sum(1).allclose(torch.ones(303))
 
 
 def test_sampling_is_uniform_and_repeats_only_when_short():
@@ -137,7 +164,7 @@ def test_weighted_and_plain_average():
 def test_hidden_nodes_do_not_reach_training(change):
     graph = split_nodes(toy_graph(), 0)
     split = {"train": graph.split["train"][:60], "val": graph.split["val"]}
-    graph = replace(graph, split=split, columns={"author": list("xyz")})  # so that features are standardised
+    graph = replace(graph, split=split)
     known, grown = hide_half(graph, 0)
     hidden = torch.tensor([int(i) for i in grown.ids["author"][150:]])
     assert known.num_nodes["author"] == len(hidden) == len(grown.split["test"]) == 150
@@ -155,14 +182,17 @@ def test_hidden_nodes_do_not_reach_training(change):
         return train.train(changed, model="msgcn", task="inductive", epochs=5, device="cpu")
 
     plain, changed = trained(hidden[:0]), trained(hidden)
-    assert same_weights(plain, changed) and plain.important.equal(changed.important)
+    assert same_weights(plain, changed) and plain.preparation.important.equal(changed.preparation.important)
     assert not same_weights(plain, trained(split["train"][:5]))
 
 
 @pytest.mark.parametrize("how", ["weighted", "uniform", "forward"])
-def test_inductive_command(cli, how):
-    results = cli.train("--model", "msgcn", "--task", "inductive", "--new-nodes", how, "--epochs", 60)
-    assert results["mean"]["accuracy"] > 0.7 and "150 new nodes took" in cli.out
+def test_inductive_command(cli, how, tmp_path):
+    friends = [(i, (i + 3 * step) % 300) for i in range(300) for step in (1, 7, 20)]  # all of one class
+    people = [(i, "abc"[i % 3], i % 3 + float(torch.randn(()))) for i in range(300)]
+    folder = write_tables(tmp_path / "a", a=[("id", "label", "x"), *people], a__knows__a=[("from", "to"), *friends])
+    results = cli.train("--model", "msgcn", "--task", "inductive", "--new-nodes", how, "--dataset", folder)
+    assert results["mean"]["accuracy"] > 0.8 and f'by "{how}"' in cli.out and "150 new nodes took" in cli.out
     assert cli.predict() == (cli.run / "predictions.csv").read_text()
 
 

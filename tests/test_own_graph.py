@@ -1,108 +1,89 @@
-"""What a user sees beside the scores: baselines, warnings, recall, confidence and explanations."""
+"""What a user reads after a run: its scores, baselines, warnings and explanations."""
 
-import csv
 from dataclasses import replace
 
 import numpy as np
 import pytest
-import scipy.sparse as sp
 import torch
 import torch.nn.functional as F
 from conftest import edit
+from sklearn import metrics as oracle
+from sklearn.cluster import KMeans
 from sklearn.linear_model import LogisticRegression
-from test_links import communities
+from sklearn.preprocessing import MultiLabelBinarizer, normalize
 
 import predict
 import train
 from data import HeteroGraph, split_nodes, toy_graph
-from hagnn_tools import baselines, presets, ranking
-from hagnn_tools.links import LinkPrediction
-from hagnn_tools.models import Blueprint
-from hagnn_tools.settings import Config
+from hagnn_tools.tasks.classification import signs_of_trouble
 
 
-def test_the_linear_baseline_is_a_logistic_regression():
+def test_the_linear_baseline_is_a_logistic_regression_whatever_the_settings():
     rng, y = np.random.default_rng(0), np.arange(900) % 3 // 2
     club, x = np.where(rng.random(900) < 0.5, y, rng.integers(9, size=900)), rng.normal(size=(900, 5)) + y[:, None] / 2
     graph = split_nodes(HeteroGraph({"a": x}, {("b", "has", "a"): [club, range(900)]}, "a", y), 0)
-    scores, X = baselines.simple_scores(graph, graph, Config()), np.c_[x, np.eye(9)[club]]
+    scores, X = train.train(graph, epochs=1).report["baselines"], np.c_[x, np.eye(9)[club]]
     known, test = graph.split["train"], graph.split["test"]
     want = LogisticRegression().fit(X[known], y[known]).score(X[test], y[test])
     assert scores["linear model"]["accuracy"] == pytest.approx(want, abs=0.02) and want > 0.8
     assert scores["majority class"]["accuracy"] == pytest.approx(2 / 3)
+    for other in (dict(model="msgcn", preset="paper"), dict(features="ids")):
+        assert train.train(graph, epochs=1, **other).report["baselines"] == scores
 
 
-def test_warnings():
+def test_signs_of_trouble():
     graph = split_nodes(toy_graph(), 0)
-    right, x = F.one_hot(graph.y).float(), graph.x_dict["author"]
-    assert not list(baselines.warnings(graph, right))
-    assert list(baselines.warnings(graph, right * torch.tensor([1, -1, 1]) + torch.tensor([0.1, 0, 0]))) == [
-        "the model never predicts the class 'learning'"
-    ]
-    assert "no training node has the class 'art'" in baselines.warnings(
-        replace(graph, classes=[*graph.classes, "art"]), F.pad(right, (0, 1))
-    )
-    more = torch.cat([x, graph.y[:, None] + torch.rand(300, 1), right, torch.rand(300, 1) < 0.5], 1)
-    leaky = replace(
-        graph, x_dict={"author": more}, columns={"author": [*"xyz", "code", "k=a", "k=b", "k=c", "test_mask"]}
-    )
-    assert [text.split()[1] for text in baselines.warnings(leaky, right)] == ["'test_mask'", "'code'", "'k'"]
+    right = F.one_hot(graph.y).bool()
+    assert not list(signs_of_trouble(graph, right))
+    (warning,) = signs_of_trouble(graph, right & torch.tensor([True, False, True]))
+    assert warning == "the model never predicts 1 of the classes, such as 'learning'"
+    (warning,) = signs_of_trouble(replace(graph, classes=[*graph.classes, "art"]), F.pad(right, (0, 1)))
+    assert warning == "no training node has 1 of the classes, such as 'art'"
+    marked = replace(graph, columns={"author": ["latest", "test_mask", "part=train"]})
+    assert [text.split()[1] for text in signs_of_trouble(marked, right)] == ["'test_mask'", "'part'"]
+
+
+@pytest.mark.parametrize("flags", ["--model hagnn", "--model msgcn", "--task inductive", "--dataset several"])
+def test_every_reported_score_follows_from_the_written_files(cli, films, flags):
+    for genre in ("comedy", "drama"):
+        (films / "film.csv").write_text((films / "film.csv").read_text().replace(f",{genre},", f",{genre}|light,", 20))
+    report = cli.train("--epochs", 12, *(films if word == "several" else word for word in flags.split()))["runs"][0]
+    for part in ("test",) if "inductive" in flags else ("val", "test"):
+        rows = [row for row in cli.rows() if row["split"] == part]
+        classes = MultiLabelBinarizer(classes=[name[2:] for name in rows[0] if name.startswith("p_")])
+        true, said = (classes.fit_transform(row[key].split("|") for row in rows) for key in ("label", "prediction"))
+        want = {f"{kind}_f1": oracle.f1_score(true, said, average=kind) for kind in ("macro", "micro")}
+        want["accuracy"] = oracle.accuracy_score(true, said)
+        assert {key: report[part][key] for key in want} == pytest.approx(want) and want["accuracy"] < 1
+    assert f"test micro-F1  {100 * want['micro_f1']:6.2f}" in cli.out
+
+
+def test_clustering_is_of_the_test_nodes():
+    """The training nodes' features tell their class, and the test nodes' another grouping."""
+    i = np.arange(240)
+    y, group = i % 3, np.where(i < 180, i % 3, np.where(i % 5 < 3, i % 3, i // 3 % 3))
+    split = {"train": i < 120, "val": (i >= 120) & (i < 180), "test": i >= 180}
+    graph = HeteroGraph({"a": np.eye(3)[group]}, {("a", "r", "a"): [i, i]}, "a", y, split)
+    run = train.train(graph, epochs=20)
+    clusters = KMeans(3, n_init=10, random_state=0).fit_predict(normalize(run.outputs()["a"][0][180:]))
+    assert run.report["test"]["nmi"] == pytest.approx(oracle.normalized_mutual_info_score(y[180:], clusters))
+    assert run.report["test"]["ari"] == pytest.approx(oracle.adjusted_rand_score(y[180:], clusters))
+    assert run.report["test"]["nmi"] < 0.6
+
+
+def test_the_validation_loss_is_the_validation_nodes():
+    run = train.train("toy", model="msgcn", epochs=5)
+    val, p = run.graph.split["val"], run.outputs()["author"][1]
+    best = run.report["history"][run.report["best_epoch"] - 1]
+    assert best["val_loss"] == pytest.approx(oracle.log_loss(run.graph.y[val], p[val].numpy()), rel=1e-4)
 
 
 def test_the_command_shows_baselines_and_the_epoch_limit(cli, films):
-    results = cli.train("--dataset", films, "--epochs", 3)
-    linear = results["runs"][0]["baselines"]["linear model"]["accuracy"]
-    assert f"majority class: 33.33   linear model: {100 * linear:.2f}" in cli.out and "still improving" in cli.out
-    rows = list(csv.DictReader((cli.run / "predictions.csv").read_text().splitlines()))
-    test = [row["prediction"] == row["label"] for row in rows if row["split"] == "test"]
-    assert np.mean(test) == results["mean"]["accuracy"]
-    assert all(row[f"p_{row['prediction']}"] == row["confidence"] for row in rows)
+    linear = cli.train("--dataset", films, "--epochs", 3)["runs"][0]["baselines"]["linear model"]["accuracy"]
+    assert f"   linear model: {100 * linear:.2f}" in cli.out and "majority class: 3" in cli.out
+    assert "still improving at the last epoch; raise --epochs" in cli.out
     cli.train("--dataset", films, "--model", "msgcn", "--patience", 2)
     assert "still improving" not in cli.out
-
-
-@pytest.mark.parametrize(("heads", "tails"), [(5, 3), (300, 1000), (140, 20_000)])
-def test_best_tails_are_those_of_a_full_sort(heads, tails):
-    a, b, known = torch.randn(heads, 4).double(), torch.randn(tails, 4).double(), torch.rand(heads, tails) < 0.3
-    best, index = ranking.best_tails(torch.inner, a, b, sp.csr_array(known.numpy()))
-    want = (a @ b.T).masked_fill(known, -torch.inf).topk(min(10, tails))
-    torch.testing.assert_close(best[:, :tails], want.values)
-    assert index[best.isfinite()].equal(want.indices[want.values.isfinite()])
-
-
-@pytest.mark.parametrize("pairs", [2**23, 1])
-def test_the_loss_over_all_pairs_is_eq_16(pairs, monkeypatch):
-    monkeypatch.setattr(LinkPrediction, "PAIRS", pairs)  # 1: a step reads a sample of the tails
-    task = LinkPrediction(graph := communities(), config := presets.configure(graph, link="takes", device="cpu"))
-    model = Blueprint(config, task.graph).build().eval()
-    model.decoder.W_r.data.normal_()
-    z, y = model.embed(), torch.zeros(120, 90).index_put(tuple(task.train), torch.tensor(1.0))
-    p = (z[:120] @ model.decoder.W_r @ z[120:].T + y.mean().log()).sigmoid()
-    want = -(y * p.log() + (1 - y) * (1 - p).log()).sum() / y.sum()
-    assert np.mean([task.loss(model).item() for _ in range(20)]) == pytest.approx(
-        want.item(), rel=1e-4 if pairs > 1 else 0.02
-    )
-
-
-def test_recall_and_confidence():
-    run = train.train(graph := communities(), link="takes", epochs=40, device="cpu")
-    task, (users, items) = LinkPrediction(graph, run.config), (run.outputs()[t][0] for t in ("user", "item"))
-    logits = (users @ run.weights["decoder.W_r"] @ items.T).masked_fill(torch.tensor(task.known.toarray()), -torch.inf)
-    val, test = (torch.tensor(links.toarray()) for links in (task.val_links, task.test_links))
-    found = test.gather(1, logits.masked_fill(val, -torch.inf).topk(10).indices).sum(1) / test.sum(1)
-    assert run.report["test"]["recall_at_10"] == pytest.approx(found.nanmean().item(), abs=1e-6)
-    assert found.nanmean() > 3 * run.report["baselines"]["popularity"]["recall_at_10"]
-    recalls = [epoch["val_recall_at_10"] for epoch in run.report["history"]]
-    assert run.report["val"]["recall_at_10"] == max(recalls)
-    confidence = np.mean([p for _, _, p in run.predictions()])
-    assert confidence == pytest.approx(test.gather(1, logits.topk(10).indices).float().mean().item(), abs=0.03)
-
-
-def test_calibration_finds_a_known_scale():
-    logits = 5 + 3 * torch.randn(20_000)
-    assert ranking.calibrate(logits, torch.rand(20_000) < (0.5 * logits - 4).sigmoid()) == pytest.approx(
-        [0.5, -4], rel=0.1
-    )
 
 
 def planted(folder, cause):
@@ -121,7 +102,8 @@ def planted(folder, cause):
 @pytest.mark.parametrize("cause", ["star", "budget"])
 def test_explanations_find_a_planted_cause(cli, tmp_path, model, cause):
     cli.train("--dataset", planted(tmp_path, cause), "--model", model, "--epochs", 60 if model == "hagnn" else 400)
-    for film in (1, 9, 33):
+    hits = sorted(cli.rows()[1::2], key=lambda row: -float(row["p_hit"]))
+    for film in (int(row["id"][1:]) for row in hits[:60:20]):
         text = cli.predict("--explain", f"title {film}")
         assert f"film f{film} (Title {film})\nprediction: hit" in text and "runner-up: flop" in text
         effect, *name = text.split("neighbour (" if cause == "star" else "column of film (")[1].splitlines()[1].split()

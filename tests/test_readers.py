@@ -1,6 +1,7 @@
 import random
 import shutil
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +11,7 @@ from conftest import edit
 import train
 from data import HeteroGraph, InputError, split_nodes, toy_graph
 from hagnn_tools import catalog
-from hagnn_tools.features import model_inputs, standardize
-from hagnn_tools.settings import Config
+from hagnn_tools.tables import scaling
 
 
 def read_graph(path):
@@ -102,7 +102,7 @@ def test_csv(tmp_path):
     assert graph.ids == {"a": ["007", "7", "8", "new"], "b": ["7"]} and graph.classes == ["p", "q"]
     assert graph.y.tolist() == [[1, 1], [0, 1], [0, 0], [0, 0]] and graph.split["test"].tolist() == [1]
     assert graph.edge_index_dict["a", "r", "b"].tolist() == [[0, 3], [0, 0]]
-    assert model_inputs(graph, graph, Config())["a"].sinh()[:, 0].tolist() == pytest.approx([-1, 0, 1, 0])
+    assert np.sinh(scaling.fit(graph, "a")(graph.x_dict["a"]).toarray().T) == pytest.approx(np.array([[-1, 0, 0, 0]]))
     assert all(word in " ".join(graph.notes) for word in ("town", "weight", "'new'"))
 
 
@@ -130,12 +130,25 @@ def test_csv_as_people_save_it(films, resave):
     assert content(read_graph(films)) == want
 
 
-def test_standardising_ignores_units_and_keeps_sparse_columns():
-    x = torch.tensor([[i, 3.0 * (i == 4), torch.nan] for i in range(10)]).double()
-    got = standardize(x, x)
-    assert (got[:, 0].mean(), got[:, 0].std(correction=0)) == pytest.approx((0, 1), abs=1e-6)
-    assert got[:, 1].tolist() == [i == 4 for i in range(10)] and not got[:, 2].any()
-    torch.testing.assert_close(standardize(x * 1e12, x * 1e12), got)
+def test_scaling_follows_ranks_ignores_units_and_keeps_sparse_columns():
+    x = np.array([[i, 3.0 * (i == 4), np.nan, 7, 1e9 if i == 10 else i] for i in range(11)])
+
+    def scaled(x):
+        graph = HeteroGraph({"a": x}, {("a", "r", "a"): [[0], [1]]}, columns={"a": list("vwxyz")})
+        return np.sinh(scaling.fit(graph, "a")(x).toarray())
+
+    got = scaled(x)
+    assert got[:, 0] == pytest.approx((np.arange(11) - 5) / 4, abs=1e-6)  # two thirds of the others lie within 4
+    assert got[:, 1] == pytest.approx(np.eye(11)[4]) and got.shape == (11, 3)
+    assert got[:10, 2] == pytest.approx(got[:10, 0]) and scaled(x * 1e12) == pytest.approx(got, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["X (1)", "X - Copy", "X copy 2", "Copy of X", "X_copy", "X-2", "X.old"])
+def test_a_second_copy_of_a_file_is_refused(cli, films, name):
+    shutil.copy(films / "film__about__keyword.csv", films / "film__about__keyword_group.csv")
+    assert "keyword_group" in read_graph(films).num_nodes
+    shutil.copy(films / "actor__plays_in__film.csv", films / f"{name}.csv".replace("X", "actor__plays_in__film"))
+    assert "second copy of actor__plays_in__film.csv" in cli.refusal("--dataset", films)
 
 
 def test_csv_traps(tmp_path):
@@ -155,7 +168,7 @@ def test_csv_traps(tmp_path):
 def test_decimal_commas(tmp_path):
     (tmp_path / "a__r__a.csv").write_text("s;t\n1;2\n")
     (tmp_path / "a.csv").write_text("id;x\n1;1,5\n2;1,250\n")
-    assert read_graph(tmp_path).x_dict["a"].tolist() == [[1.5], [1.25]]
+    assert read_graph(tmp_path).x_dict["a"].toarray().tolist() == [[1.5], [1.25]]
     edit(tmp_path / "a.csv", "1,5", "15")
     with pytest.raises(InputError, match="line 3, column 'x'.*decimal comma or a thousands"):
         read_graph(tmp_path)
@@ -174,6 +187,7 @@ def test_decimal_commas(tmp_path):
         ("hgb", "info.dat", "}", "", "info.dat is not in HGB's form"),
         ("cites", "x_meta_1.cites", "30 30", "30 31", "line 3: id 31 is out of range"),
         ("films", "film.csv", "f02,", "f01,", "film.csv, line 3: id 'f01' is already on line 2"),
+        ("films", "film.csv", "f02,", "f" * 501 + ",", "line 3, column 'id': 'ffff"),
         ("films", "film.csv", "f02,", "f02,x,", "film.csv, line 3: 7 cells"),
         ("films", "film.csv", "f02,", 'f02,"', "a quote is misplaced"),
         ("films", "film.csv", "drama,", "drama,about ", "film.csv, line 3, column 'year'"),
@@ -250,6 +264,11 @@ def test_split_is_seeded_and_by_class():
     graph = split_nodes(toy_graph(), 1)
     assert [graph.y[nodes].bincount().tolist() for nodes in graph.split.values()] == [[60] * 3, [20] * 3, [20] * 3]
     assert sorted(torch.cat(list(graph.split.values())).tolist()) == list(range(300))
+    given = split_nodes(replace(graph, split={"train": torch.arange(150), "test": torch.arange(200, 300)}), 1)
+    assert [len(nodes) for nodes in given.split.values()] == [120, 30, 100]
+    pairs = split_nodes(replace(graph, y=torch.arange(300) // 2, classes=[], split={}), 1)  # 150 classes of two
+    assert [len(nodes) for nodes in pairs.split.values()] == [180, 60, 60]
+    assert len(pairs.y[pairs.split["train"]].unique()) == 150
     assert [split_nodes(toy_graph(), seed).split["val"].equal(graph.split["val"]) for seed in (1, 2)] == [True, False]
 
 

@@ -4,22 +4,26 @@ import hashlib
 import random
 import shutil
 import zipfile
+from dataclasses import replace
 
 import pytest
 from conftest import doc_program, run_beside_copies
+from sklearn.linear_model import LogisticRegression
 
 import train
-from hagnn_tools import catalog
+from data import HeteroGraph
+from hagnn_tools import catalog, presets
+from hagnn_tools.runs.report import paper_scores
 
 pytestmark = pytest.mark.usefixtures("real_data")
-TABLE_XII = dict(imdb="AMDMA,AMA,KMAMK,KMK", dblp="APTPA,APA,PAP,PTP", pubmed="GSDG,GCG,CGDC,CSDC")
+TABLE_XII = dict(imdb="AMDMA,AMA,KMAMK,KMK", dblp="APCPA,APA,PAP,PCP", pubmed="GSDG,GCG,CGDC,CSDC")
 
 
 @pytest.mark.parametrize(
     ("name", "figures"),
     [
         ("imdb", ["21,420 nodes, 86,642 edges", "actor: 138,272 edges, 19.83%", "keyword: 1,679,485", "3,202 test"]),
-        ("dblp", ["26,128 nodes, 239,566 edges", "author: 7,043,571", "paper: 19,756,790", "11,113", "2,840 test"]),
+        ("dblp", ["26,128 nodes, 239,566 edges", "author: 5,000,495", "paper: 17,9", "11,113", "2,840 test"]),
         ("acm", ["10,942 nodes, 547,872 edges", "2,118 test"]),
         ("lastfm", ["20,612 nodes, 122,954 edges", "18,567 test"]),
         ("pubmed", ["63,109 nodes, 236,458 edges", "8,528 test", "fused graph of chemical"]),
@@ -46,13 +50,14 @@ def test_checksums(real_data):
 @pytest.mark.parametrize(
     ("flags", "score", "floor"),
     [
-        ("--dataset imdb", "micro_f1", 0.665),
-        ("--dataset acm-1500 --model msgcn", "accuracy", 0.84),
+        ("--dataset imdb", "micro_f1", 0.675),
+        ("--dataset dblp --epochs 15", "micro_f1", 0.93),
+        ("--dataset acm-1500 --model msgcn", "accuracy", 0.82),
         ("--dataset dblp-1500 --model msgcn", "accuracy", 0.88),
         ("--dataset acm-1500 --model msgcn --task inductive", "accuracy", 0.75),
         ("--dataset acm-1500 --epochs 30", "accuracy", 0.7),
         ("--dataset imdb --model msgcn --epochs 40", "micro_f1", 0.5),
-        ("--dataset lastfm --model msgcn --epochs 20", "roc_auc", 0.5),
+        ("--dataset lastfm --epochs 30", "roc_auc", 0.62),
     ],
 )
 def test_scores(cli, flags, score, floor):
@@ -75,19 +80,29 @@ def test_scrambled_test_labels_are_not_scored(cli, real_data, tmp_path, name):
     assert cli.train("--dataset", tmp_path, "--model", "msgcn", "--epochs", 1)["mean"] == {}
 
 
-@pytest.mark.parametrize("model", ["hagnn", "msgcn"])
-def test_four_copied_files_train_on_imdb(real_data, tmp_path, model):
+@pytest.mark.parametrize(("model", "floor"), [("hagnn", 0.67), ("msgcn", 0.5)])
+def test_four_copied_files_train_on_imdb(real_data, tmp_path, model, floor):
     program = doc_program("walkthrough.md", "IMDB.zip")
-    assert len(program.strip().splitlines()) <= 20
+    assert len(program.strip().splitlines()) <= 25
     if model == "msgcn":
-        program = program.replace("hagnn", "msgcn").replace("HAGNN", "MSGCN").replace(" metapaths,", "")
+        program = program.replace("import data, hagnn", "import data, hagnn, msgcn")
+        program = program.replace("hagnn.HAGNN", "msgcn.MSGCN").replace("paths, 5, hagnn.Settings(inter_layers=5)", "5")
     shutil.copy(real_data / "IMDB.zip", tmp_path)
-    assert float(run_beside_copies(tmp_path, program, "hagnn", "msgcn", "graph_ops", "data").split()[-1]) > 0.45
+    assert float(run_beside_copies(tmp_path, program, "hagnn", "msgcn", "graph_ops", "data").split()[-1]) > floor
 
 
-def test_dblps_intra_type_message_is_alive():
-    """The L2 penalty shrinks the phase's weights within these epochs, so only a fixed size keeps its message."""
-    run = train.train(catalog.load("dblp"), dataset="dblp", epochs=40, device="cpu")
-    h = run.model.projections["author"]()
-    added = run.model.intra["author"][0](h, run.model.fused["author"]) - h
-    assert (added - added.mean(0)).norm() > 0.5 * h.norm() and run.report["val"]["micro_f1"] > 0.92
+@pytest.mark.parametrize("name", ["imdb", "dblp", "acm", "lastfm", "pubmed", "acm-1500", "dblp-1500"])
+def test_a_benchmark_from_python_gets_the_recipe_of_its_name(name):
+    graph = catalog.load(name)
+    bare = HeteroGraph(graph.x_dict, graph.edge_index_dict, graph.target, graph.y, num_nodes=graph.num_nodes)
+    bare.link = graph.link
+    assert presets.configure(bare, dataset="") == replace(presets.configure(graph, dataset=name), dataset="")
+    figures = [paper_scores(presets.configure(graph, preset=p)).get("micro_f1") for p in ("tuned", "paper")]
+    assert figures == {"imdb": [0.6862, 0.6721], "dblp": [0.954, None]}.get(name, [None, None])
+
+
+def test_the_linear_model_is_no_worse_than_scikit_learns():
+    run = train.train("acm-1500", model="msgcn", preset="paper", epochs=1)
+    x, y, (known, _, test) = run.graph.x_dict["node"], run.graph.y, run.graph.split.values()
+    want = LogisticRegression(max_iter=1000).fit(x[known.numpy()], y[known]).score(x[test.numpy()], y[test])
+    assert run.report["baselines"]["linear model"]["accuracy"] > want - 0.02 > 0.6

@@ -1,14 +1,13 @@
 """A run is saved whole or not at all."""
 
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import zipfile
-from dataclasses import replace
 from itertools import count
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +17,11 @@ from conftest import ROOT
 import predict
 import train
 from data import InputError, toy_graph
-from hagnn_tools import predictions, run_files
+from hagnn_tools import catalog
+from hagnn_tools.runs import files as run_files
+from hagnn_tools.runs import model_file, predictions
+from hagnn_tools.runs.training import History
+from hagnn_tools.tables import scaling
 from trained_run import Run
 
 QUICK = ("--model", "msgcn", "--epochs", 2)
@@ -54,8 +57,8 @@ def test_a_kill_at_any_step_leaves_one_whole_run(tmp_path):
 
 @posix
 def test_ctrl_c_lets_the_saving_finish(cli, monkeypatch):
-    write, before = predictions.write_embeddings, signal.signal(signal.SIGINT, signal.default_int_handler)
-    monkeypatch.setattr(predictions, "write_embeddings", lambda *a: (signal.raise_signal(signal.SIGINT), write(*a)))
+    write, before = predictions.as_csv, signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(predictions, "as_csv", lambda *a: (signal.raise_signal(signal.SIGINT), write(*a))[1])
     cli.train(*QUICK)
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert set(files(cli.run)) == set(run_files.OUTPUT_FILES)
@@ -73,11 +76,11 @@ def test_a_full_disk_keeps_the_old_run(cli, monkeypatch):
     cli.train(*QUICK)
     before = files(cli.run)
 
-    def full(*_):
+    def full(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(predictions, "write_embeddings", full)
-    assert "is as it was: No space left" in cli.refusal(*QUICK, "--seed", 1, "--out", cli.run, "--overwrite")
+    monkeypatch.setattr(model_file, "write", full)
+    assert "No space left" in cli.refusal(*QUICK, "--seed", 1, "--out", cli.run, "--overwrite")
     assert files(cli.run) == before and len(list(cli.run.iterdir())) == 4
 
 
@@ -111,11 +114,43 @@ def test_a_sound_file_is_not_called_damaged(cli, monkeypatch):
     assert "out of memory" in cli.refusal(cli.run, module=predict)
 
 
-def test_one_long_id_keeps_the_files_small(tmp_path):
-    ids = ["é" * 20_000, *map(str, range(299))]
-    train.train(replace(toy_graph(), ids={"author": ids}), model="msgcn", epochs=1, out=tmp_path)
-    assert Path(tmp_path, "embeddings.npz").stat().st_size < 300_000
-    assert np.load(tmp_path / "embeddings.npz")["ids"].tolist() == ids
+def test_save_keeps_a_file_that_belongs_to_no_run(tmp_path):
+    (tmp_path / "predictions.csv").write_text("mine")
+    with pytest.raises(InputError, match="holds predictions.csv, but no run"):
+        train.train("toy", model="msgcn", epochs=1).save(tmp_path)
+    assert files(tmp_path) == {"predictions.csv": b"mine"}
+
+
+def test_the_model_is_on_disk_before_the_heads_are_ranked(tmp_path, monkeypatch):
+    seen, link_rows = [], predictions.link_rows
+    monkeypatch.setattr(predictions, "link_rows", lambda *a: (seen.append(files(tmp_path)), link_rows(*a))[1])
+    train.train("toy", model="msgcn", link="writes", epochs=1, out=tmp_path)
+    assert seen == [{name: files(tmp_path)[name] for name in ("model.pt", "results.json")}]
+
+
+def test_a_half_moved_run_keeps_its_own_results(tmp_path):
+    for seed, folder in ((1, tmp_path), (2, tmp_path / "new")):
+        train.train("toy", model="msgcn", epochs=1, seed=seed, out=folder)
+    (tmp_path / "new").rename(tmp_path / run_files.WHOLE)
+    run = Run.load(tmp_path)
+    assert run.config.seed == run.results["saved_seed"] == 2
+
+
+@pytest.mark.parametrize("epochs_before", [2, 4, 5])
+def test_an_interrupt_in_python_saves_and_is_raised(tmp_path, monkeypatch, epochs_before):
+    record, calls = History.record, count()
+
+    def interrupted(*arguments):
+        if next(calls) == epochs_before:
+            raise KeyboardInterrupt
+        record(*arguments)
+
+    monkeypatch.setattr(History, "record", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train.train("toy", model="msgcn", epochs=4, runs=3, out=tmp_path)
+    results = json.loads(files(tmp_path)["results.json"])
+    assert results["interrupted"] and sum(len(run["history"]) for run in results["runs"]) == epochs_before
+    assert len(Run.load(tmp_path).predictions()) == 300
 
 
 # ---------------------------------------------------------------- Grown graphs
@@ -131,7 +166,9 @@ def add_films(folder, order):
     return folder
 
 
-@pytest.mark.parametrize("flags", ["--model msgcn --samples 3", "--max-neighbors 3 --features target"])
+@pytest.mark.parametrize(
+    "flags", ["--model msgcn --samples 3 --new-nodes weighted", "--max-neighbors 3 --features target"]
+)
 def test_row_order_does_not_matter(cli, films, tmp_path, flags):
     cli.train("--dataset", films, "--epochs", 10, *flags.split())
     one, other = (add_films(shutil.copytree(films, tmp_path / str(order)), order) for order in (1, -1))
@@ -139,9 +176,37 @@ def test_row_order_does_not_matter(cli, films, tmp_path, flags):
 
 
 def test_changed_edges_count_with_or_without_new_nodes(cli, films):
-    cli.train("--dataset", films, "--model", "msgcn", "--epochs", 10)
+    cli.train("--dataset", films, "--model", "msgcn", "--epochs", 10, "--new-nodes", "weighted")
     before = cli.predict()
     with (films / "film__about__keyword.csv").open("a") as file:
         file.write("f01,heist\nf01,exile\n")
     edited = cli.predict("--dataset", films)
     assert edited != before and cli.predict("--dataset", add_films(films, 1)).startswith(edited)
+
+
+@pytest.mark.parametrize("flags", ["--model hagnn", "--model msgcn --new-nodes weighted"])
+def test_changed_features_count_with_or_without_new_nodes(cli, films, flags):
+    cli.train("--dataset", films, "--epochs", 10, *flags.split())
+    before = cli.predict().splitlines()[1]
+    header, first, *rest = (films / "film.csv").read_text().splitlines()
+    (films / "film.csv").write_text("\n".join([header, first.rsplit(",", 3)[0] + ",1700,500,colour", *rest]))
+    assert cli.predict("--dataset", films).splitlines()[1] != before
+    assert cli.predict("--dataset", add_films(films, 1)).splitlines()[1] != before
+
+
+def test_a_run_holds_its_scaling(cli, films, monkeypatch):
+    cli.train("--dataset", films, "--epochs", 3)
+    monkeypatch.setattr(scaling, "fit", None)
+    monkeypatch.setattr(scaling, "ROW_SIZE", 0.1)
+    assert cli.predict("--dataset", films) == (cli.run / "predictions.csv").read_text()
+
+
+def test_a_run_keeps_the_types_that_eq_2_chose(cli, films):
+    """The keywords pass the threshold in training, and fall below it once 20 new films are there."""
+    sizes = catalog.load(str(films)).num_nodes
+    share = sizes["keyword"] / (sum(sizes.values()) + 10)
+    cli.train("--dataset", films, "--epochs", 2, "--metapaths", "KFK", "--threshold", share)
+    assert "keyword" in Run.load(cli.run).model.intra and "n19," in cli.predict("--dataset", add_films(films, 1))
+    # The other way round: 9 venues pass in the graph without the hidden authors.
+    cli.train("--task", "inductive", "--metapaths", "APA,VPV", "--epochs", 2, "--threshold", 9 / 1500)
+    assert "venue" in Run.load(cli.run).model.intra

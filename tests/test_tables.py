@@ -15,8 +15,7 @@ from test_readers import content, read_graph
 import train
 from data import HeteroGraph, InputError
 from hagnn_tools import catalog
-from hagnn_tools.features import model_inputs
-from hagnn_tools.settings import Config
+from hagnn_tools.tables import scaling
 
 CAST = "actor__plays_in__film"
 
@@ -124,7 +123,7 @@ def test_a_table_that_would_go_unread_is_refused(cli, tmp_path, name):
 def test_dots_that_may_group_thousands(tmp_path):
     (tmp_path / "a__r__a.csv").write_text("s;t\n1;2\n")
     (tmp_path / "a.csv").write_text("id;x\n1;7.685\n2;907\n3;1.25\n")
-    assert read_graph(tmp_path).x_dict["a"][:, 0].tolist() == [7.685, 907, 1.25]
+    assert read_graph(tmp_path).x_dict["a"].toarray()[:, 0].tolist() == [7.685, 907, 1.25]
     edit(tmp_path / "a.csv", "1.25", "1.250")
     with pytest.raises(InputError, match="line 2, column 'x'.*thousands"):
         read_graph(tmp_path)
@@ -204,10 +203,11 @@ def test_python_and_csv_give_one_result_and_keep_an_age(tmp_path, model):
 def test_default_scaling_keeps_rows_apart_in_any_container():
     x = np.c_[np.arange(1, 41)[:, None] * np.ones(30), np.arange(40) == 3, 1.7e9 + np.arange(40), np.ones(40)]
     kinds = (x, torch.from_numpy(x).to_sparse(), sp.csr_matrix(x), pd.DataFrame(x).astype({30: bool}))
-    want, *others = (model_inputs(g := HeteroGraph(**people(k)), g, Config())["person"] for k in kinds)
+    graphs = [HeteroGraph(**people(k)) for k in kinds]
+    want, *others = (torch.tensor(scaling.fit(g, "person")(g.x_dict["person"]).toarray()) for g in graphs)
     assert want.shape == (40, 32) and len(want[:, :30].unique(dim=0)) == len(want[:, 31].unique()) == 40
     for other in others:
-        np.testing.assert_allclose(other.toarray() if sp.issparse(other) else other, want, atol=1e-6)
+        torch.testing.assert_close(other, want)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The model files' numbers, sooner. It runs only while those files are as released."""

@@ -1,0 +1,1 @@
+"""What training may see, its loss, its scores and their baselines."""
