@@ -25,6 +25,7 @@ from torch import Tensor
 Relation = tuple[str, str, str]  # source type, name, target type
 File = Path | zipfile.Path
 Files = dict[str, File]  # a dataset's, by their names in lower case
+Fields = dict[str, Any]  # some of `HeteroGraph`'s, by name
 NO_NODES = torch.zeros(0, dtype=torch.long)
 NO_EDGES = NO_NODES.view(2, 0)
 PARTS = ("train", "val", "test")
@@ -123,7 +124,7 @@ class HeteroGraph:
         def pick(texts: dict[str, list[str]]) -> dict[str, list[str]]:
             return {s: [text[i] for i in keep.tolist()] if s == t else text for s, text in texts.items()}
 
-        changes: dict[str, Any] = {
+        changes: Fields = {
             "x_dict": {s: x[keep.numpy()] if s == t else x for s, x in self.x_dict.items()},
             "num_nodes": self.num_nodes | {t: len(keep)},
             "ids": pick(self.ids | {t: self.node_ids(t)}),
@@ -292,8 +293,8 @@ def read_cites(files: Files) -> HeteroGraph:
     return graph
 
 
-def encode_labels(labels: Sequence[Sequence[str]]) -> dict[str, Any]:
-    """`HeteroGraph`'s fields y, first and classes, from each node's label names."""
+def encode_labels(labels: Sequence[Sequence[str]]) -> Fields:
+    """The fields y, first and classes, from each node's label names."""
     classes = sorted({c for node in labels for c in node}, key=lambda c: (len(c) if c.isdigit() else np.inf, c))
     number = {c: i for i, c in enumerate(classes)}
     first = torch.tensor([number[node[0]] if node else -1 for node in labels], dtype=torch.long)
@@ -341,10 +342,11 @@ def read_hgb(files: Files) -> HeteroGraph:
     return graph
 
 
-def _read_nodes(file: File, type_names: dict[int, str]) -> tuple[NodeIndex, dict[str, Any]]:
+def _read_nodes(file: File, type_names: dict[int, str]) -> tuple[NodeIndex, Fields]:
     """Each line has an id, a name, a type and perhaps features."""
     ids, kinds = [], []
-    names, features = defaultdict[int, list[str]](list), defaultdict[int, FeatureRows](FeatureRows)
+    names = defaultdict(list)
+    features: dict[int, FeatureRows] = defaultdict(FeatureRows)
     for line, text in _lines(file):
         cells = text.split("\t", 3)
         if len(cells) < 3:
@@ -358,7 +360,7 @@ def _read_nodes(file: File, type_names: dict[int, str]) -> tuple[NodeIndex, dict
 
     name_of = {kind: type_names.get(kind, f"type{kind}").lower() for kind in sorted(names)}
     index = NodeIndex(ids, np.array([name_of[kind] for kind in kinds]), np.zeros(len(ids), np.int64))
-    fields: dict[str, Any] = {"x_dict": {}, "num_nodes": {}, "ids": {}, "names": {}}
+    fields: Fields = defaultdict(dict, x_dict={})
     for kind, t in name_of.items():
         members = np.flatnonzero(index.types == t)
         if len(members) != len(names[kind]):
@@ -391,7 +393,7 @@ def _read_links(file: File, index: NodeIndex, names: dict[int, str]) -> dict[int
     return links
 
 
-def _read_labels(files: Files, index: NodeIndex) -> dict[str, Any]:
+def _read_labels(files: Files, index: NodeIndex) -> Fields:
     """Each line has an id, a name, a type and labels such as 2,0."""
     labels: dict = {}  # for each line of node.dat
     split, target = {}, ""
@@ -661,9 +663,8 @@ def _edges(relation: Relation, edges: Any) -> Tensor:
     if hasattr(edges, "columns") or sp.issparse(edges) or getattr(edges, "layout", torch.strided) != torch.strided:
         raise InputError(f"{advice}, such as numpy.stack(A.nonzero()) of a matrix, or table.to_numpy().T")
     edges = _tensor(edges, advice)
-    if [isinstance(part, str) for part in relation] != [True] * 3 or isinstance(relation, str):
-        raise InputError(advice)
-    if edges.shape[:-1] != (2,):
+    named = isinstance(relation, tuple) and [isinstance(part, str) for part in relation] == [True] * 3
+    if not named or edges.shape[:-1] != (2,):
         raise InputError(advice)
     if edges.numel() and (edges.is_floating_point() or edges.dtype == torch.bool or edges.long().min() < 0):
         raise InputError(f"{relation}: nodes must be whole numbers from 0")

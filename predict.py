@@ -59,7 +59,7 @@ def command(arguments: Sequence[str] | None = None) -> None:
 
     console, graph = Console(), run.grown
     if dataset:
-        graph = run.align(catalog.load(dataset, say=console.say, like=run.graph))
+        graph = new_nodes.align(catalog.load(dataset, say=console.say, like=run.graph), run.graph)
         for note in graph.notes:
             console.say(f"note: {note}")
     if node is not None:

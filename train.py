@@ -17,10 +17,11 @@ from hagnn_tools.runs import files, planning, report
 from hagnn_tools.runs.training import History, RunningAverage
 from hagnn_tools.settings import Config
 from hagnn_tools.shell import Console, Progress, run_command
+from hagnn_tools.tasks.metrics import Report
 from trained_run import Run
 
 
-def fit(model: torch.nn.Module, task: planning.Task, config: Config, progress: Progress) -> report.Report:
+def fit(model: torch.nn.Module, task: planning.Task, config: Config, progress: Progress) -> Report:
     """Train until validation stops improving, and keep the best weights."""
     penalty = config.penalty + config.weight_decay * task.terms  # the papers sum their loss over so many terms
     optimizer = torch.optim.Adam(model.parameters(), config.lr, weight_decay=penalty, fused=True)

@@ -14,11 +14,12 @@ from data import HeteroGraph, InputError
 from hagnn_tools.runs import files, model_file, new_nodes, predictions
 from hagnn_tools.runs.blueprint import Blueprint, Model, Weights
 from hagnn_tools.runs.planning import on_a_sound_path
-from hagnn_tools.runs.report import Report, mean_lines, seed_lines, summarize
+from hagnn_tools.runs.report import mean_lines, seed_lines, summarize
 from hagnn_tools.settings import AFTER_TRAINING, Config
 from hagnn_tools.shell import Progress
 from hagnn_tools.tables.scaling import Scaling
 from hagnn_tools.tasks.decisions import Outputs
+from hagnn_tools.tasks.metrics import Report
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Run:
     weights: Weights
     report: Report  # its entry in results.json
     grown: HeteroGraph  # the graph with the nodes or links that training did not see; it is the one predicted on
-    results: dict[str, Any] = field(default_factory=dict)  # all of results.json
+    results: Report = field(default_factory=dict)  # all of results.json
     arrivals: Report = field(default_factory=dict)  # about the last new nodes that `outputs` met
 
     def __repr__(self) -> str:
@@ -58,12 +59,11 @@ class Run:
             return "forward"
         return self.preparation.method if self.config.new_nodes == "auto" else self.config.new_nodes
 
-    def align(self, graph: HeteroGraph) -> HeteroGraph:
-        """A grown graph, numbered as the methods below need it."""
-        return new_nodes.align(graph, self.graph)
-
     def outputs(self, graph: HeteroGraph | None = None) -> Outputs:
-        """For each of the task's types, every node's embedding and class probabilities."""
+        """For each of the task's types, every node's embedding and class probabilities.
+
+        Another graph must be numbered as `new_nodes.align` does it.
+        """
         graph = graph or self.grown
         if graph is self.graph:
             vectors = self.blueprint.vectors(self.model)

@@ -134,7 +134,7 @@ def _fair(lab: Lab, dataset: str, variant: str) -> dict[str, Any]:
     """Of the default's features and depth and two others, those with the lowest validation loss on seed 0."""
     depth = {"intra_layers": 1} if variant in ("wo-inter", "han") else {"inter_layers": 3}
     others: list[Any] = [{"features": "ids"} | depth, depth] if dataset == "dblp" else [depth, {"features": "target"}]
-    candidates = [{"variant": variant} | change for change in [{}, *others]][: 1 if lab.quick else None]
+    candidates = [{"variant": variant} | change for change in [dict[str, Any](), *others]][: 1 if lab.quick else None]
     return min(candidates, key=lambda change: validation_loss(lab.report(dataset, seed=0, **change)))
 
 

@@ -24,14 +24,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     "lastfm": dict(metapaths="UAU,AUA,TAT", negatives="one", near_negatives=0.5, prior=False, stop_on="score"),
     "hagnn pubmed": dict(metapaths="none", features="ids", inter_layers=3, type_bias=0.1, slope=0.01, dropout=0.5,
                          attention_dropout=0.5, negatives="one", prior=False, stop_on="score", average=0.9,
-                         penalty=0.0, weight_decay=1e-4,
-                         patience=30),
+                         penalty=0.0, weight_decay=1e-4, patience=30),
     "acm-1500|dblp-1500|aminer-1500": dict(new_nodes="weighted"),
 
     # The authors' code. HAGNN's output layer counts as one more inter-type layer, and takes the place of Eq. 12.
     "hagnn paper": dict(head_dim=64, inter_layers=3, delta="even", beta=0.5, attention_dropout=0.5, own_dropout=0.0,
                         dropout=0.5, variant="wo-combine", unit_logits=True, positive_weight=1.0, label_smoothing=0.0,
-                        scale="none", prior=False, lr=5e-4, penalty=0.0, weight_decay=1e-4, average=0.0, epochs=500, patience=30),
+                        scale="none", prior=False, lr=5e-4, penalty=0.0, weight_decay=1e-4, average=0.0,
+                        epochs=500, patience=30),
     "hagnn paper link": dict(features="ids", slope=0.01, beta=0.2, variant="full", unit_logits=False, type_bias=0.0,
                              negatives="one", near_negatives=0.0, stop_on="loss"),
     "hagnn paper dblp": dict(metapaths="APTPA,APCPA,PAP,PCP", features="target"),

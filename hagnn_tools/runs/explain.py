@@ -58,8 +58,8 @@ def _attention(model: hagnn.HAGNN, graph: HeteroGraph, t: str, i: int) -> Iterat
     inputs = model.layer_inputs()
     if t not in model.intra:
         yield f"\nType {t} has no fused graph in this run."
-    last = model.intra[t][-1].modules() if t in model.intra else ()
-    for layer in filter(inputs.__contains__, [*last, model.inter[-1]]):
+    last: list = [*model.intra[t][-1].modules()] if t in model.intra else []
+    for layer in [layer for layer in last if layer in inputs] + [model.inter[-1]]:
         h, edges = inputs[layer]
         if isinstance(edges, FusedGraph):
             edges = edges.part(np.array([i])).to(h.device)
@@ -67,10 +67,9 @@ def _attention(model: hagnn.HAGNN, graph: HeteroGraph, t: str, i: int) -> Iterat
         if "eta" in w:
             own = edges.v == i
             columns = {"η": w["eta"], "α": w["alpha"], "δ̃": edges.delta_tilde, "paths": edges.delta}
+            columns = {name: column[own] for name, column in columns.items()}
             yield "\nIn the fused graph (last intra-type layer), where η = (1 − β)·α + β·δ̃:"
-            yield from strongest(
-                "neighbour", node_names(graph, t), edges.u[own], **{k: columns[k][own] for k in columns}
-            )
+            yield from strongest("neighbour", node_names(graph, t), edges.u[own], **columns)
         else:
             own = edges.v == int(model.nodes[t][i])
             yield "\nIn the original graph (last inter-type layer, mean of the heads):"

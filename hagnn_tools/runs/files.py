@@ -30,14 +30,13 @@ def claim(folder: Path, names: Sequence[str], overwrite: bool) -> Iterator[None]
                 stack.callback(os.close, lock)
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except OSError as error:  # any other error is from a file system without locks
-                    if isinstance(error, BlockingIOError):
-                        raise
+                except BlockingIOError:
+                    raise InputError(f"another process is writing to {folder}; choose another folder") from None
+                except OSError:  # a file system without locks
+                    pass
             _move_in(folder)  # a process may have been killed in the middle of this
             shutil.rmtree(folder / PARTIAL, ignore_errors=True)
             (folder / PARTIAL).mkdir()
-        except BlockingIOError:
-            raise InputError(f"another process is writing to {folder}; choose another folder") from None
         except OSError as error:
             raise InputError(f"{folder} cannot be written: {error.strerror}") from None
         stack.callback(shutil.rmtree, folder / PARTIAL, ignore_errors=True)

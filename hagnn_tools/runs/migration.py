@@ -12,8 +12,10 @@ import hagnn
 import msgcn
 from hagnn_tools.tables.scaling import Scaling
 
+Saved = dict[str, Any]  # what a model.pt holds, or a part of that
 
-def from_format_1(saved: dict[str, Any]) -> None:
+
+def from_format_1(saved: Saved) -> None:
     """Format 1 numbered the types in the weights' names, and standardised only features from CSV files."""
     config, weights = saved["config"], {}
     types = list(map(ops.ByType().key, saved["graph"].num_nodes))
@@ -34,7 +36,7 @@ def from_format_1(saved: dict[str, Any]) -> None:
     config["own_share"] = "row_normalize" not in config  # the first runs had that setting, and no such share
 
 
-def from_format_2(saved: dict[str, Any]) -> None:
+def from_format_2(saved: Saved) -> None:
     """Format 2 fitted the scaling anew on loading, and a meta-path's start listened to its end."""
     config, graph = saved["config"], saved["graph"]
     saved.update(classes=list(range(max(1, len(graph.classes)))), scalings={}, method="weighted")
@@ -59,7 +61,7 @@ def from_format_2(saved: dict[str, Any]) -> None:
     config["scale"] = config["scale"].replace("columns", "standard")
 
 
-def _old_scaling(features: ops.Array, config: dict[str, Any]) -> Scaling:
+def _old_scaling(features: ops.Array, config: Saved) -> Scaling:
     """Mean and deviation. A column that was over 80% zeros kept them, and the others got a root mean square of 1."""
     x = sp.csc_array(features, dtype=float)
     scaling = Scaling([], [], [])

@@ -12,25 +12,24 @@ import torch
 from torch import Tensor
 
 from data import HeteroGraph, InputError
-from hagnn_tools.runs import migration
+from hagnn_tools.runs.migration import Saved, from_format_1, from_format_2
 from hagnn_tools.shell import out_of_memory
 
 FORMAT = 3
+AS_TEXT = ("target", "num_nodes", "classes", "ids", "names", "columns", "link", "notes")  # of a graph's fields
+AS_TENSORS = ("edge_index_dict", "y", "first", "split", "held_out", "test_pairs")
 
 
-def _pack(graph: HeteroGraph) -> dict[str, Any]:
-    text = {
-        k: getattr(graph, k) for k in ("target", "num_nodes", "classes", "ids", "names", "columns", "link", "notes")
-    }
-    packed = {k: getattr(graph, k) for k in ("edge_index_dict", "y", "first", "split", "held_out", "test_pairs")}
+def _pack(graph: HeteroGraph) -> Saved:
     x_dict = {
         t: x if isinstance(x, Tensor) else [*map(torch.from_numpy, (x.data, x.indices, x.indptr)), x.shape[1]]
         for t, x in graph.x_dict.items()
     }
-    return packed | {"text": json.dumps(text, default=list), "x_dict": x_dict}
+    text = json.dumps({name: getattr(graph, name) for name in AS_TEXT}, default=list)
+    return {name: getattr(graph, name) for name in AS_TENSORS} | {"text": text, "x_dict": x_dict}
 
 
-def _unpack(packed: dict[str, Any]) -> HeteroGraph:
+def _unpack(packed: Saved) -> HeteroGraph:
     fields = json.loads(packed.pop("text")) | packed
     for t, x in packed["x_dict"].items():
         if not isinstance(x, Tensor):
@@ -39,7 +38,7 @@ def _unpack(packed: dict[str, Any]) -> HeteroGraph:
     return HeteroGraph(**fields | {"link": fields["link"] and tuple(fields["link"])})
 
 
-def write(file: IO[bytes], parts: dict[str, Any], **tensors: Any) -> None:
+def write(file: IO[bytes], parts: Saved, **tensors: Any) -> None:
     """The parts are graphs, or become JSON."""
     graphs = {name: _pack(part) for name, part in parts.items() if isinstance(part, HeteroGraph)}
     text = json.dumps({name: parts[name] for name in parts if name not in graphs}, default=asdict)
@@ -48,7 +47,7 @@ def write(file: IO[bytes], parts: dict[str, Any], **tensors: Any) -> None:
     file.write(content.getbuffer())  # torch would hide a full disk behind a RuntimeError
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path) -> Saved:
     """The parts and tensors that `write` took, in today's format."""
     with path.open("rb") as file:
         try:
@@ -59,7 +58,7 @@ def read(path: Path) -> dict[str, Any]:
             if saved["format"] <= FORMAT:
                 saved |= json.loads(saved["text"])
                 saved |= {name: _unpack(saved[name]) for name in ("graph", "grown") if saved[name]}
-                for upgrade in [migration.from_format_1, migration.from_format_2][saved["format"] - 1 :]:
+                for upgrade in [from_format_1, from_format_2][saved["format"] - 1 :]:
                     upgrade(saved)
                 return saved
         except Exception as error:

@@ -3,13 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from statistics import fmean, stdev
-from typing import Any
 
 from hagnn_tools.catalog import DATASETS
 from hagnn_tools.settings import Config
-from hagnn_tools.tasks.metrics import NAMES, Scores
-
-Report = dict[str, Any]  # one seed's entry in results.json
+from hagnn_tools.tasks.metrics import NAMES, Report, Scores
 
 
 def paper_scores(config: Config) -> Scores:
@@ -23,7 +20,7 @@ def paper_scores(config: Config) -> Scores:
     return {}
 
 
-def summarize(config: Config, reports: Sequence[Report]) -> dict[str, Any]:
+def summarize(config: Config, reports: Sequence[Report]) -> Report:
     """An interrupted run counts towards the mean only if it is the only one."""
     tests = [report["test"] for report in reports if "interrupted" not in report] or [reports[0]["test"]]
     mean = {key: fmean(test[key] for test in tests) for key in tests[0]}
@@ -49,7 +46,7 @@ def seed_lines(report: Report) -> Iterator[str]:
         yield f"  {new_nodes_line(report['new_nodes'])}. Training took {report['training_seconds']:.1f} s"
 
 
-def mean_lines(config: Config, results: dict[str, Any]) -> Iterator[str]:
+def mean_lines(config: Config, results: Report) -> Iterator[str]:
     runs, paper = results["runs"], paper_scores(config)
     baselines = [run["baselines"] for run in runs if "baselines" in run]
     for key, mean in results["mean"].items():

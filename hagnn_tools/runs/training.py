@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torch import nn
 from data import InputError
 from hagnn_tools.settings import Config
 from hagnn_tools.shell import Progress
-from hagnn_tools.tasks.metrics import NAMES, Scores
+from hagnn_tools.tasks.metrics import NAMES, Report, Scores
 
 
 class RunningAverage:
@@ -41,9 +40,9 @@ class History:
     def __init__(self, config: Config, progress: Progress) -> None:
         self.config, self.progress = config, progress
         self.times = [time.perf_counter()]
-        self.epochs: list[dict[str, float]] = []
+        self.epochs: list[Scores] = []
         self.merits: list[tuple[float, ...]] = []
-        self.facts: dict[str, Any] = {"seed": config.seed, "best_epoch": 0, "history": self.epochs, "test": {}}
+        self.facts: Report = {"seed": config.seed, "best_epoch": 0, "history": self.epochs, "test": {}}
 
     def record(self, model: nn.Module, loss: float, val_loss: float, scores: Scores) -> None:
         """Note an epoch's mean losses and scores, and the model's weights if they are the best so far."""

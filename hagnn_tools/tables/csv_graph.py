@@ -3,14 +3,13 @@
 import re
 from collections import defaultdict
 from itertools import permutations
-from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 import scipy.sparse as sp
 import torch
 
-from data import Files, HeteroGraph, InputError, encode_labels
+from data import Fields, Files, HeteroGraph, InputError, encode_labels
 from hagnn_tools.tables.columns import read_features, read_labels, read_split
 from hagnn_tools.tables.ids import COUNTER, checked_ids, edge_columns, end_numbers, id_column, listed_ids
 from hagnn_tools.tables.table import Table, canonical
@@ -19,8 +18,8 @@ NO_TABLE = re.compile(r"png|jpe?g|svg|pdf|md|html|py|r|ipynb|sh|sql")
 COPY = re.compile(r"[ (.]|copy|-\d+$")  # in what a browser or a file manager adds to a name
 
 
-def _tables(files: Files, notes: list[str]) -> tuple[dict[Any, Table], dict[str, Table]]:
-    """The relations' tables and the types'. Nothing that is named like one may go unread."""
+def _find_tables(files: Files) -> tuple[dict, list[str], Files]:
+    """The relations' files, the types, and all tables by name. Nothing that is named like one may go unread."""
     stems: Files = {}
     for name, file in files.items():
         if name.endswith((".csv", ".tsv")) and stems.setdefault(normalize("NFC", name[:-4]), file) is not file:
@@ -41,8 +40,7 @@ def _tables(files: Files, notes: list[str]) -> tuple[dict[Any, Table], dict[str,
         like_table = re.match(r"[^_].*__.+__", stem) or {stem, stem.removesuffix("s")} & set(types)
         if like_table and not {stem, name[:-4]} & stems.keys() and not NO_TABLE.fullmatch(suffix):
             raise InputError(f"{file} is named like a table of this dataset, but is no .csv file; save it as one")
-    of_relations = {relation: Table(file, notes) for relation, file in relations.items()}
-    return of_relations, {t: Table(stems[t], notes) for t in types if t in stems}
+    return relations, types, stems
 
 
 def _roles(table: Table, columns: list[int], with_empty: bool) -> dict[str, int]:
@@ -56,7 +54,7 @@ def _roles(table: Table, columns: list[int], with_empty: bool) -> dict[str, int]
     return roles
 
 
-def _read_nodes(table: Table, t: str, fields: dict[str, Any], label: str, like: HeteroGraph | None) -> None:
+def _read_nodes(table: Table, t: str, fields: Fields, label: str, like: HeteroGraph | None) -> None:
     """Put what a node file holds into the graph's fields. Its ids come before those that only edges have."""
     notes, used = fields["notes"], fields["ids"][t]
     column, others = id_column(table, t, used)
@@ -89,9 +87,11 @@ def _read_nodes(table: Table, t: str, fields: dict[str, Any], label: str, like: 
 def read_csv(files: Files, label: str = "", like: HeteroGraph | None = None) -> HeteroGraph:
     """`label` names the target column, as `genre` or `film:genre`. `like` is the graph that a run was trained on."""
     notes: list[str] = []
-    relations, tables = _tables(files, notes)
-    ids: dict[str, dict[str, Any]] = {t: {} for t in sorted({t for r in relations for t in r[::2]})}
-    fields: dict[str, Any] = defaultdict(dict, ids=ids, notes=notes, x_dict={})
+    of_relations, types, by_name = _find_tables(files)
+    relations = {r: Table(file, notes) for r, file in of_relations.items()}
+    tables = {t: Table(by_name[t], notes) for t in types if t in by_name}
+    ids: dict[str, dict] = {t: {} for t in types}
+    fields: Fields = defaultdict(dict, ids=ids, notes=notes, x_dict={})
     ends = {}
     for r, table in relations.items():
         ends[r] = dict(zip(edge_columns(table, r[0], r[2]), r[::2], strict=True))

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -56,7 +55,7 @@ class Classification:
         return float(self.loss(logits, y)) / y.numel(), scores
 
     @torch.no_grad()
-    def test(self, model: nn.Module, outputs: decisions.Outputs) -> dict[str, Any]:
+    def test(self, model: nn.Module, outputs: decisions.Outputs) -> metrics.Report:
         """The test scores beside those of simple methods, warnings, and the confidence's scale."""
         graph, allow_empty = self.whole, self.config.allow_empty
         train, val, test = graph.split.values()

@@ -1,7 +1,7 @@
 """Predict one relation's links."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +51,8 @@ class LinkModel(nn.Module):
         return torch.cat([pairs, blocks.flatten()])
 
 
-class Scorer(NamedTuple):
+@dataclass
+class Scorer:
     """A trained model's logits."""
 
     decoder: nn.Module
@@ -154,7 +155,8 @@ class LinkPrediction:
         return heads[: np.clip(effort * (2**19 + self.train.nnz) // truth.shape[1], 256, 2**14)]
 
     def validate(self, model: Any) -> tuple[float, metrics.Scores]:
-        scorer = Scorer(model.decoder, *model.ends(), of_tail=self.of_tail)
+        z_head, z_tail = model.ends()
+        scorer = Scorer(model.decoder, z_head, z_tail, self.of_tail)
         logits = scorer.of(self.val_pairs)
         scores = pair_scores(logits, self.val_pairs)
         if self.config.stop_on == "recall":
@@ -163,11 +165,11 @@ class LinkPrediction:
         return float(self.loss(logits, self.val_pairs[2])) / len(logits), scores
 
     @torch.no_grad()
-    def test(self, model: Any, outputs: decisions.Outputs) -> dict[str, Any]:
+    def test(self, model: Any, outputs: decisions.Outputs) -> metrics.Report:
         """The test scores beside those of simple methods, warnings, and the confidence's scale."""
         z_head, z_tail = (outputs[t][0].to(self.links.device) for t in self.types)
         degree, ours = torch.tensor(self.train.sum(0)).float(), Scorer(model.decoder, z_head, z_tail, self.of_tail)
-        methods = {
+        methods: dict[str, ranking.Scorer] = {
             "model": ours,
             "popularity": lambda heads: degree.expand(len(heads), -1),
             "item-to-item cosine": ranking.item_cosine(self.train),
