@@ -12,7 +12,7 @@ from hagnn_tools.settings import BeyondHagnn, BeyondMsgcn, Config, ForHagnn, For
 PRESETS: dict[str, dict[str, Any]] = {
     "msgcn": dict(lr=0.02, average=0.95, epochs=500, patience=100, stop_on="score"),
     "link": dict(negatives="all", stop_on="recall", dropout=0.2, own_dropout=0.0, average=0.8,
-                 penalty=0.3, patience=20),
+                 penalty=0.3, patience=50),
     "msgcn link": dict(drop_input=False, lr=0.01),
 
     # HAGNN's Table XII, and §V-A3. ACM has no row there. On DBLP, the paper's T is the conference, C.
@@ -21,7 +21,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "acm": dict(metapaths="PAP,PPP"),
     "freebase": dict(metapaths="MBOM,MBOBUM"),
     # HGB scores links against non-links that end two steps from the head, so training meets such ones too.
-    "lastfm": dict(metapaths="UAU,AUA,TAT", negatives="one", near_negatives=0.5, prior=False, stop_on="score"),
+    "lastfm": dict(metapaths="UAU,AUA,TAT", negatives="one", near_negatives=0.5, prior=False, stop_on="score",
+                   patience=20),
     "hagnn pubmed": dict(metapaths="none", features="ids", inter_layers=3, type_bias=0.1, slope=0.01, dropout=0.5,
                          attention_dropout=0.5, negatives="one", prior=False, stop_on="score", average=0.9,
                          penalty=0.0, weight_decay=1e-4, patience=30),
@@ -35,7 +36,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "hagnn paper link": dict(features="ids", slope=0.01, beta=0.2, variant="full", unit_logits=False, type_bias=0.0,
                              negatives="one", near_negatives=0.0, stop_on="loss"),
     "hagnn paper dblp": dict(metapaths="APTPA,APCPA,PAP,PCP", features="target"),
-    "hagnn paper imdb": dict(metapaths="AMDMA,KMAMK", inter_layers=6, slope=0.1, lr=1e-3, weight_decay=2e-4),
+    "hagnn paper imdb": dict(metapaths="AMDMA,KMAMK", inter_layers=6, slope=0.1, lr=1e-3, weight_decay=2e-4,
+                             stop_on="score"),
     "hagnn paper lastfm": dict(metapaths="UAU,UATAU,AUA,TAT", heads=2, inter_layers=4, weight_decay=2e-4),
     "msgcn paper": dict(hidden=16, dropout=0.5, drop_input=False, content="random", new_nodes="weighted",
                         scale="none", row_sum=1.0, prior=False, lr=5e-3, penalty=0.0, weight_decay=5e-4, average=0.0,

@@ -58,8 +58,9 @@ def _attention(model: hagnn.HAGNN, graph: HeteroGraph, t: str, i: int) -> Iterat
     inputs = model.layer_inputs()
     if t not in model.intra:
         yield f"\nType {t} has no fused graph in this run."
-    last: list = [*model.intra[t][-1].modules()] if t in model.intra else []
-    for layer in [layer for layer in last if layer in inputs] + [model.inter[-1]]:
+    last = model.intra[t][-1].modules() if t in model.intra else ()
+    layers: list = [*last, model.inter[-1]]
+    for layer in filter(inputs.__contains__, layers):  # a variant may skip or nest them
         h, edges = inputs[layer]
         if isinstance(edges, FusedGraph):
             edges = edges.part(np.array([i])).to(h.device)
