@@ -70,20 +70,25 @@ class HeteroGraph:
         return sum(edges.shape[1] for edges in self.edge_index_dict.values())
 
     @property
+    def one_label(self) -> bool:
+        """Whether no node can have several."""
+        return self.y.dim() == 1
+
+    @property
     def labelled(self) -> Tensor:
-        return self.y >= 0 if self.y.dim() == 1 else self.y.any(1)
+        return self.y >= 0 if self.one_label else self.y.any(1)
 
     @property
     def first_label(self) -> Tensor:
         """One class for each node, for stratifying and clustering."""
-        if self.y.dim() == 1:
+        if self.one_label:
             return self.y
         return self.first if len(self.first) else self.y.argmax(1)
 
     def label_rows(self, nodes: Tensor | slice = slice(None)) -> Tensor:
         """These nodes' labels as rows of 0 and 1: (nodes, C)."""
         y = self.y[nodes]
-        return (y if y.dim() == 2 else y[:, None] == torch.arange(len(self.classes))).float()
+        return (y[:, None] == torch.arange(len(self.classes)) if self.one_label else y).float()
 
     def node_ids(self, t: str) -> list[str]:
         return list(map(str, self.ids.get(t, range(self.num_nodes[t]))))

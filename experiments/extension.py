@@ -9,7 +9,6 @@ from __future__ import annotations
 from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 from harness import Lab, Report, cell, main, table
@@ -89,7 +88,8 @@ class Extended(nn.Module):
 def train_extended(graph: HeteroGraph, config: Config, lab: Lab) -> Report:
     task = Classification(graph, config)
     torch.manual_seed(config.seed)
-    model: Any = speed_up(Extended(planning.plan(task, config, lab.progress.say)))
+    model = Extended(planning.plan(task, config, lab.progress.say))
+    speed_up(model)
     report, test = train.fit(model, task, config, lab.progress), task.graph.split["test"]
     logits = model(task.examples(test)[0]).detach() + task.prior
     p = decisions.probabilities(logits, task.graph, task.classes)

@@ -77,7 +77,7 @@ def without_scrambled_labels(graph: HeteroGraph) -> HeteroGraph:
     if real.mean() <= 5 * real.std() / len(real) ** 0.5 or given.mean() > real.mean() / 4:
         return graph
     note = "label.dat.test looks scrambled, as in one of HGB's releases, so it is not scored. Fetch the current one"
-    return replace(graph, y=graph.y.index_fill(0, test, -1 if graph.y.dim() == 1 else 0), notes=[*graph.notes, note])
+    return replace(graph, y=graph.y.index_fill(0, test, -1 if graph.one_label else 0), notes=[*graph.notes, note])
 
 
 def data_folder() -> Path:

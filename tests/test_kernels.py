@@ -160,5 +160,6 @@ def test_matmul_is_the_plain_product(dtype):
 def test_linear_is_the_plain_one():
     layer, x = torch.nn.Sequential(hagnn.linear(70, 70)), torch.randn(2500, 70)
     want = layer(x)
-    torch.testing.assert_close(fast.speed_up(layer)(x), want, rtol=1e-4, atol=1e-4)
+    fast.speed_up(layer)
+    torch.testing.assert_close(layer(x), want, rtol=1e-4, atol=1e-4)
     assert type(layer[0]) is fast.Linear

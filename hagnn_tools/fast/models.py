@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -18,8 +18,6 @@ from hagnn_tools import variants
 from hagnn_tools.fast.attention import Blocks, attend
 from hagnn_tools.fast.graphs import FusedGraph, OriginalGraph
 from hagnn_tools.fast.products import Matrix, PairProducts, matmul, to_scipy
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 class Plans(list):
@@ -162,7 +160,7 @@ class Linear(nn.Module):
         return matmul(x, self.weight.T)
 
 
-def speed_up(model: Module) -> Module:
+def speed_up(model: nn.Module) -> None:
     """Replace the dropouts, linear layers and constant matrices of a model by quicker ones."""
     for module in list(model.modules()):
         for name, child in module.named_children():
@@ -172,4 +170,3 @@ def speed_up(model: Module) -> Module:
                 setattr(module, name, Linear(child.weight))
             elif type(child) is ops.Constant:
                 setattr(module, name, Matrix(child.matrix))
-    return model

@@ -27,7 +27,6 @@ class SumOfProducts:
 
     def __init__(self, terms: Sequence[Factors]) -> None:
         self.terms = [self._shorten(list(factors)) for factors in terms]
-        self.height = terms[0][0].shape[0]
 
     def _shorten(self, factors: list[sp.csr_array]) -> Factors:
         """Multiply cheap neighbours first: AP·PT·TP·PA becomes (AP·PT)·(TP·PA)."""
@@ -51,7 +50,7 @@ class SumOfProducts:
 
     def blocks(self, index: np.ndarray | None = None, cap: int = 0) -> Iterator[sp.csr_array]:
         """Rows `index` (default: all) of the result, a few at a time. Above 0, each keeps its `cap` largest entries."""
-        index = np.arange(self.height) if index is None else index
+        index = np.arange(len(self.row_bounds)) if index is None else index
         cuts = np.flatnonzero(np.diff(self.row_bounds[index].cumsum() // self.BLOCK)) + 1
         rng = np.random.default_rng(0)
         for block in map(self.rows, np.split(index, cuts)):

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from data import HeteroGraph
-from hagnn import Metapath, Step
+from hagnn import Metapath, Step, select_types
 from hagnn_tools.metapaths.counts import PathCounter
 from hagnn_tools.metapaths.text import spell
 from msgcn import edge_types
@@ -74,8 +74,8 @@ def _candidates(counter: PathCounter, paths: Sequence[Metapath], sample: np.ndar
 def choose(counter: PathCounter, threshold: float, use_labels: bool) -> tuple[list[Metapath], list[str]]:
     """Meta-paths for each type that is large enough for Eq. 2, and the reasons as lines."""
     graph, rng = counter.graph, np.random.default_rng(0)
-    types = [t for t, n in graph.num_nodes.items() if n > threshold * sum(graph.num_nodes.values())]
-    types.sort(key=lambda t: t != graph.target)
+    large = select_types(graph.num_nodes, [(t, t) for t in graph.num_nodes], threshold)
+    types = sorted(large, key=lambda t: t != graph.target)
     steps, cheap = schema(graph), max(1e5, CHEAP * graph.num_edges)
     chosen, reasons = [], []
     budget = EDGE_BUDGET

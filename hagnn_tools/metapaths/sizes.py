@@ -33,7 +33,7 @@ def free_memory() -> float:
 def check_size(counter: PathCounter, fused: Collection[Sequence[Metapath]], config: Config) -> float:
     """The estimated edges of the graphs that fuse these lists. Refuses those that will not fit in memory."""
     cap = config.max_neighbors if config.max_neighbors and not config.plain else np.inf
-    total = sum(min(counts.estimate_entries(), counts.height * cap) for counts in map(counter, fused))
+    total = sum(min(counts.estimate_entries(), len(counts.row_bounds) * cap) for counts in map(counter, fused))
     needed = total * (PLAIN_BYTES_PER_EDGE if config.plain else BYTES_PER_EDGE)
     if needed > free_memory():
         edges, worst = max((counter([path]).estimate_entries(), spell([path])) for paths in fused for path in paths)

@@ -70,7 +70,9 @@ class Blueprint:
             rest = len(self.classes), config, self.groups
         encoder = kinds[0 if config.plain else 1](*inputs, *rest)
         model = LinkModel(encoder, self.decoder(encoder.width), self.types) if config.task == "link" else encoder
-        return (model if config.plain else fast.speed_up(model)).to(config.torch_device)
+        if not config.plain:
+            fast.speed_up(model)
+        return model.to(config.torch_device)
 
     def decoder(self, width: int) -> hagnn.LinkDecoder:
         return hagnn.LinkDecoder(width) if self.config.plain else fast.LinkDecoder(width)

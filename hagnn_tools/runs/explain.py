@@ -115,7 +115,7 @@ def moves(blueprint: Blueprint, model: Model, graph: HeteroGraph, i: int, tail: 
     else:
         logits, classes = model.classify(z)[0], [old.classes[c] for c in blueprint.classes]
         first, second = logits.topk(2).indices.tolist()
-        margin, goal = logits[first] - logits[second] * (old.y.dim() == 1), classes[first]
+        margin, goal = logits[first] - logits[second] * (old.one_label), classes[first]
         yield f"runner-up: {classes[second]}"
     margin.backward(inputs=[*h.values(), *(parts[s].W for s in h)])
 

@@ -89,9 +89,10 @@ def prepare(blueprint: Blueprint, model: Model) -> Preparation:
     with torch.random.fork_rng([]):
         torch.manual_seed(config.seed)
         attention = msgcn.NeighborAttention(blueprint.features(graph), graph.num_nodes, len(blueprint.classes))
-    attention = attention if config.plain else speed_up(attention)
+    if not config.plain:
+        speed_up(attention)
     nodes, y = graph.numbers(graph.target), graph.label_rows(train)[:, blueprint.classes]
-    W_att = attention.learn(ops.as_tensor(graph.undirected()), nodes[train], y if graph.y.dim() == 2 else y.argmax(1))
+    W_att = attention.learn(ops.as_tensor(graph.undirected()), nodes[train], y.argmax(1) if graph.one_label else y)
 
     # Copies of the validation nodes take their edges away, and arrive as new nodes.
     grown = graph.select(graph.target, torch.cat([torch.arange(len(nodes)), val]))

@@ -145,7 +145,7 @@ def describe(graph: HeteroGraph, config: Config, say: Say) -> Iterator[str]:
             yield "links from {} to {}: {:,} train, {:,} val, {:,} test".format(*task.types, *counts)
         else:
             graph = task.graph
-            kind = "classes" if graph.y.dim() == 1 else "classes, several to a node"
+            kind = "classes" if graph.one_label else "classes, several to a node"
             parts = ", ".join(f"{len(nodes):,} {part}" for part, nodes in task.whole.split.items())
             yield f"labels of {graph.target}: {len(graph.classes)} {kind}; {parts}"
     if config.model == "hagnn":

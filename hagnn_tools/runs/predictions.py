@@ -45,11 +45,12 @@ def link_rows(
     """A header, and a row for each of the best new links of these heads."""
     relation = blueprint.graph.link
     assert relation
-    known = not_new(as_matrix(graph, relation, graph.edge_index_dict[relation], blueprint.graph.held_out), relation)
+    links = as_matrix(graph, relation, graph.edge_index_dict[relation])
+    known = not_new(links + as_matrix(graph, relation, blueprint.graph.held_out), relation)
     z_head, z_tail = (outputs[t][0] for t in blueprint.types)
     decoder = blueprint.decoder(z_head.shape[1])
     decoder.load_state_dict({name: weights[f"decoder.{name}"] for name in decoder.state_dict()})
-    of_tail = tail_prior(as_matrix(graph, relation, graph.edge_index_dict[relation]), blueprint.config)
+    of_tail = tail_prior(links, blueprint.config)
     best, index = ranking.best_tails(Scorer(decoder, z_head, z_tail, of_tail), np.arange(len(z_head))[only], known)
     heads, tails = graph.node_ids(relation[0])[only], graph.node_ids(relation[2])
     found = best.isfinite()

@@ -47,9 +47,7 @@ def _column(table: Table, i: int, wanted: Sequence[str] | None) -> dict[str, sp.
     return features
 
 
-def read_features(
-    table: Table, columns: list[int], wanted: Sequence[str] | None, notes: list[str]
-) -> dict[str, sp.csc_array]:
+def read_features(table: Table, columns: list[int], wanted: Sequence[str] | None) -> dict[str, sp.csc_array]:
     """The features of these columns, sorted by name. A saved run names the `wanted` ones."""
     features: dict[str, sp.csc_array] = {}
     told = defaultdict(list)
@@ -59,14 +57,15 @@ def read_features(
         if wanted is None and table.header[i] not in found:
             fate = "read as categories" if found else "skipped, since hardly a value repeats"
             told[fate].append(table.header[i])
-    notes += [f"{table.file.name}: {fate}: {', '.join(names)}" for fate, names in told.items()]
+    for fate, names in told.items():
+        table.note(f"{fate}: {', '.join(names)}")
     missing = set(wanted or ()) - features.keys()
     if missing:
         table.header_line.fail(f"the run was trained on {min(missing)!r}, which is missing")
     return dict(sorted(features.items()))
 
 
-def read_labels(table: Table, i: int, notes: list[str]) -> list[list[str]]:
+def read_labels(table: Table, i: int) -> list[list[str]]:
     labels = list(map(parts, table.cells(i)))
     spelling: dict[str, str] = {}
     for label in dict.fromkeys(label for node in labels for label in node):
@@ -77,7 +76,7 @@ def read_labels(table: Table, i: int, notes: list[str]) -> list[list[str]]:
     if [label for label in spelling if label[0] == "-"] == ["-1"] and len(spelling) > 2:
         unknown.add("-1")
     for marker in sorted(unknown):
-        notes.append(f"{table.file.name}: the label {marker!r} is read as unknown; rename it if it is a class")
+        table.note(f"the label {marker!r} is read as unknown; rename it if it is a class")
     return [[label for label in node if label not in unknown] for node in labels]
 
 

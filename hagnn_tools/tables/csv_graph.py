@@ -56,20 +56,20 @@ def _roles(table: Table, columns: list[int], with_empty: bool) -> dict[str, int]
 
 def _read_nodes(table: Table, t: str, fields: Fields, label: str, like: HeteroGraph | None) -> None:
     """Put what a node file holds into the graph's fields. Its ids come before those that only edges have."""
-    notes, used = fields["notes"], fields["ids"][t]
+    used = fields["ids"][t]
     column, others = id_column(table, t, used)
     ids = listed_ids(table, column, used) | used
     fields["ids"][t] = ids
     extra = len(ids) - len(table.lines)
     if extra:
-        notes.append(f"{table.file.name}: {extra:,} more ids appear only in edges, such as {list(ids)[-1]!r}")
+        table.note(f"{extra:,} more ids appear only in edges, such as {list(ids)[-1]!r}")
     roles = _roles(table, others, like is not None)
     target = roles.pop(label.lower().removeprefix(f"{t}:") or "label", None)
     split = roles.pop("split", None)
     if "name" in roles:
         fields["names"][t] = table.cells(roles.pop("name")) + [""] * extra
 
-    features = read_features(table, list(roles.values()), like.columns.get(t, []) if like else None, notes)
+    features = read_features(table, list(roles.values()), like.columns.get(t, []) if like else None)
     if features:
         # The extra nodes have gaps for numbers, and no category. Runs with dense features had gaps for both.
         dense = like and not sp.issparse(like.x_dict[t])
@@ -79,7 +79,7 @@ def _read_nodes(table: Table, t: str, fields: Fields, label: str, like: HeteroGr
     if target is not None and not like:
         if "target" in fields:
             table.header_line.fail(f"{fields['target']} has labels too; choose one as TYPE:COLUMN with `label`")
-        fields.update(encode_labels(read_labels(table, target, notes) + [[]] * extra), target=t)
+        fields.update(encode_labels(read_labels(table, target) + [[]] * extra), target=t)
         fields["split"] = {} if split is None else read_split(table, split)
         fields["files"][t] = f"{table.file}, line {table.header_line.number}, column {table.titles[target]!r}"
 
@@ -99,7 +99,7 @@ def read_csv(files: Files, label: str = "", like: HeteroGraph | None = None) -> 
             ids[t] |= dict.fromkeys(checked_ids(table, i))
         rest = [name for i, name in enumerate(table.header) if i not in ends[r] and not COUNTER.fullmatch(name)]
         if rest:
-            notes.append(f"{table.file.name}: skipped the columns beside the two ids: {', '.join(rest)}")
+            table.note(f"skipped the columns beside the two ids: {', '.join(rest)}")
         for name in {"label", "split"}.intersection(rest):
             fields["marked"][r] = name
 

@@ -54,7 +54,7 @@ class Table:
     """`header` has each column's name, in lower case, and `lines` each row's line in the file."""
 
     def __init__(self, file: File, notes: list[str]) -> None:
-        self.file = file
+        self.file, self.notes = file, notes
         self.separator = _separator(file)
         rows = _rows(file, self.separator)
         top = list(islice(rows, 6))
@@ -62,7 +62,7 @@ class Table:
         line, header = top[titles] if top else (1, [])
         self.header_line = Line(file, line)
         if titles:
-            notes.append(f"{file.name}: the header is taken from line {line}, under a title")
+            self.note(f"the header is taken from line {line}, under a title")
 
         named = max((i + 1 for i, name in enumerate(header) if name), default=0)
         self.lines: list[int] = []
@@ -88,6 +88,9 @@ class Table:
 
     def cells(self, i: int) -> list[str]:
         return self.columns[i].split("\0")
+
+    def note(self, text: str) -> None:
+        self.notes.append(f"{self.file.name}: {text}")
 
     def fail(self, i: int, cell: str, cause: str) -> NoReturn:
         """Raise an error at the first row that has this cell in column i."""

@@ -41,7 +41,7 @@ def linear_model(graph: HeteroGraph, known: HeteroGraph, allow_empty: bool) -> t
     X = X[:, used]
     inputs, y = Matrix(X[train.numpy()]), graph.label_rows(train)
     W = torch.zeros(len(used), y.shape[1], requires_grad=True)
-    criterion = F.cross_entropy if graph.y.dim() == 1 else F.binary_cross_entropy_with_logits
+    criterion = F.cross_entropy if graph.one_label else F.binary_cross_entropy_with_logits
 
     def loss() -> Tensor:
         return (criterion(inputs @ W, y, reduction="sum") + penalty * W[1:].square().sum() / 2) / len(y)

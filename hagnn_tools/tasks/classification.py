@@ -35,7 +35,7 @@ class Classification:
         """The model's numbers for these nodes, and their labels."""
         graph, device = self.graph, self.config.torch_device
         y = graph.y[nodes]
-        y = torch.bucketize(y, torch.tensor(self.classes)) if y.dim() == 1 else y[:, self.classes]
+        y = torch.bucketize(y, torch.tensor(self.classes)) if graph.one_label else y[:, self.classes]
         return graph.numbers(graph.target)[nodes].to(device), y.to(device)
 
     def batch(self) -> tuple[Tensor, Tensor]:
@@ -98,7 +98,7 @@ def signs_of_trouble(graph: HeteroGraph, said: Tensor) -> Iterator[str]:
 def refuse_measurements(graph: HeteroGraph) -> None:
     """Classes repeat, and many numbered ones count up from 0 or 1. Prices, years and names do not."""
     classes = graph.classes
-    rare = graph.y.dim() == 1 and graph.labelled.sum() < 3 * len(classes)
+    rare = graph.one_label and graph.labelled.sum() < 3 * len(classes)
     numbers = all(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", c) for c in classes)
     counted = {"0", "1"} & set(classes) and all(c.isdecimal() and int(c) < 2 * len(classes) for c in classes)
     if graph.target in graph.files and len(classes) > 12 and (rare or (numbers and not counted)):

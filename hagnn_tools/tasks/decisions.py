@@ -18,7 +18,7 @@ def label_prior(graph: HeteroGraph, classes: list[int], config: Config) -> Tenso
 
     Otherwise a model spends its first epochs, and much of its width, on learning that such labels are rare.
     """
-    if graph.y.dim() == 1 or config.task == "link" or not config.prior:
+    if graph.one_label or config.task == "link" or not config.prior:
         return torch.zeros(())
     share = graph.label_rows(graph.split["train"])[:, classes].mean(0)
     return (share.logit(1e-3) * (share < 0.1)).to(config.torch_device)
@@ -27,14 +27,14 @@ def label_prior(graph: HeteroGraph, classes: list[int], config: Config) -> Tenso
 def probabilities(logits: Tensor, graph: HeteroGraph, classes: list[int]) -> Tensor:
     """For all of the graph's classes, from logits for these. The others get 0."""
     p = torch.zeros(len(logits), max(1, len(graph.classes)))
-    p[:, classes] = (logits.softmax(1) if graph.y.dim() == 1 else logits.sigmoid()).to(p)
+    p[:, classes] = (logits.softmax(1) if graph.one_label else logits.sigmoid()).to(p)
     return p
 
 
 def decide(p: Tensor, graph: HeteroGraph, allow_empty: bool) -> Tensor:
     """True for each node's likeliest class, or with several labels for all that are likelier than not."""
     likeliest = p.argmax(1, keepdim=True) == torch.arange(p.shape[1])
-    if graph.y.dim() == 1:
+    if graph.one_label:
         return likeliest
     return p > 0.5 if allow_empty else (p > 0.5) | likeliest
 

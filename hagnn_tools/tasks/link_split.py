@@ -21,9 +21,9 @@ def find_relation(graph: HeteroGraph, name: str) -> Relation:
     return fits[0]
 
 
-def as_matrix(graph: HeteroGraph, relation: Relation, *pairs: Tensor) -> sp.csr_array:
+def as_matrix(graph: HeteroGraph, relation: Relation, pairs: Tensor) -> sp.csr_array:
     """True for these pairs of the relation's types; within one type, both ways."""
-    return HeteroGraph({}, {relation: torch.cat(pairs, 1)}, num_nodes=graph.num_nodes).between(*relation[::2])
+    return HeteroGraph({}, {relation: pairs}, num_nodes=graph.num_nodes).between(*relation[::2])
 
 
 def as_pairs(A: sp.csr_array) -> Tensor:

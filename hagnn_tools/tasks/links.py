@@ -23,7 +23,8 @@ class Batch(NamedTuple):
     pairs: Tensor  # (2, P)
     heads: Tensor  # (B, h): in each of B blocks, these heads
     tails: Tensor  # (B, t) meet all these tails
-    prior: tuple[Tensor, Tensor]  # what each head and each tail adds to its logits
+    of_head: Tensor  # what each head adds to its logits
+    of_tail: Tensor
 
 
 class LinkModel(nn.Module):
@@ -42,13 +43,13 @@ class LinkModel(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits of the pairs, and then of the blocks."""
+        pairs, heads, tails, of_head, of_tail = batch
         z_head, z_tail = self.ends()
-        of_head, of_tail = batch.prior
-        pairs = self.decoder(z_head, z_tail, batch.pairs) + of_head[batch.pairs[0]] + of_tail[batch.pairs[1]]
-        blocks = self.decoder(z_head[batch.heads], z_tail[batch.tails])
-        blocks += of_head[batch.heads][:, :, None]
-        blocks += of_tail[batch.tails][:, None]
-        return torch.cat([pairs, blocks.flatten()])
+        listed = self.decoder(z_head, z_tail, pairs) + of_head[pairs[0]] + of_tail[pairs[1]]
+        blocks = self.decoder(z_head[heads], z_tail[tails])
+        blocks += of_head[heads, None]
+        blocks += of_tail[tails][:, None]
+        return torch.cat([listed, blocks.flatten()])
 
 
 @dataclass
@@ -86,6 +87,7 @@ class LinkPrediction:
                 "a link and the split is drawn. Keep only the rows that are links to learn from, and remove the column"
             )
         self.config, self.relation = config, relation
+        self.loss = hagnn.link_loss
         self.types = list(relation[::2])
         # Each part has its own random numbers, so that nothing about the test reaches training.
         test_rng, rng = np.random.default_rng(config.seed).spawn(2)
@@ -109,11 +111,12 @@ class LinkPrediction:
 
     def prepare_batches(self, rng: np.random.Generator) -> None:
         config, links = self.config, as_pairs(self.train)
-        self.generator = torch.Generator(config.torch_device).manual_seed(config.seed)
-        self.links = links.to(config.torch_device)
+        device = config.torch_device
+        self.generator = torch.Generator(device).manual_seed(config.seed)
+        self.links = links.to(device)
         self.terms = min(links.shape[1], self.LINKS)
-        self.of_head = torch.zeros(self.train.shape[0], device=config.torch_device)
-        self.of_tail = tail_prior(self.train, config).to(config.torch_device)
+        self.of_head = torch.zeros(self.train.shape[0], device=device)
+        self.of_tail = tail_prior(self.train, config).to(device)
         if config.negatives == "all":
             self.blocks = math.ceil(math.prod(self.train.shape) / self.PAIRS_PER_LINK / self.terms)
             # So a logit of 0 stands for the head's average pair, which is rarely a link.
@@ -132,22 +135,20 @@ class LinkPrediction:
 
     def batch(self) -> tuple[Batch, Tensor]:
         """The training links, and fresh pairs that count as non-links."""
-        links, prior = self.links, (self.of_head, self.of_tail)
+        links = self.links
         if links.shape[1] > self.LINKS:
             links = links[:, self.shuffled(links.shape[1], self.LINKS)]
         if self.config.negatives == "all":
             # Eq. 16 over all pairs would cost heads × tails. In random blocks, each node still meets its share.
             heads, tails = (self.shuffled(n, n + -n % self.blocks).view(self.blocks, -1) for n in self.train.shape)
-            batch = Batch(links, heads, tails, prior)
+            pairs = links
         else:
             drawn = torch.randint(self.pool.shape[1], links.shape[1:], generator=self.generator, device=links.device)
-            batch = Batch(torch.cat([links, self.pool[:, drawn]], 1), links[:, :0], links[:, :0], prior)
-        y = self.of_head.new_zeros(batch.pairs.shape[1] + batch.heads.numel() * batch.tails.shape[1])
+            pairs = torch.cat([links, self.pool[:, drawn]], 1)
+            heads, tails = links[:, :0], links[:, :0]
+        y = self.of_head.new_zeros(pairs.shape[1] + heads.numel() * tails.shape[1])
         y[: links.shape[1]] = 1
-        return batch, y
-
-    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
-        return hagnn.link_loss(logits, y)
+        return Batch(pairs, heads, tails, self.of_head, self.of_tail), y
 
     def heads_of(self, truth: sp.csr_array, effort: int) -> np.ndarray:
         """The heads with such links, or a sample of them that keeps the cost in proportion to the graph."""

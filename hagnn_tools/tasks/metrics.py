@@ -7,8 +7,16 @@ import numpy as np
 
 Scores = dict[str, float]
 Report = dict[str, Any]  # results.json, or a part of it such as one seed's entry
-NAMES = {"macro_f1": "macro-F1", "micro_f1": "micro-F1", "accuracy": "accuracy", "nmi": "NMI", "ari": "ARI"}
-NAMES |= {"roc_auc": "ROC-AUC", "mrr": "MRR", "recall_at_10": "recall@10"}
+NAMES = {
+    "macro_f1": "macro-F1",
+    "micro_f1": "micro-F1",
+    "accuracy": "accuracy",
+    "nmi": "NMI",
+    "ari": "ARI",
+    "roc_auc": "ROC-AUC",
+    "mrr": "MRR",
+    "recall_at_10": "recall@10",
+}
 
 
 def classification_scores(true: np.ndarray, said: np.ndarray) -> Scores:
