@@ -61,7 +61,8 @@ def test_held_out_links_are_in_no_graph(relation):
 @pytest.mark.parametrize("model", ["hagnn", "msgcn"])
 def test_test_links_change_neither_the_weights_nor_the_confidence(model):
     graph, relation = graph_with_reverse(), ("a", "r", "b")
-    tests = torch.tensor([[149], [3]]), torch.tensor([[149] * 100, range(100)])  # an isolated node: not yet links
+    free = torch.from_numpy(np.argwhere(~graph.between("a", "b").toarray())).T  # pairs that are not yet links
+    tests = free[:, :1], free[:, ::3]
     one, other = (
         train.train(replace(graph, link=relation, held_out=t), task="link", model=model, epochs=4, device="cpu")
         for t in tests

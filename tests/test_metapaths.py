@@ -138,3 +138,11 @@ def test_a_costly_path_must_show_its_worth(hubs):
 def test_describe_refuses_what_training_refuses(cli):
     path = "-".join(["author"] + ["paper-venue-paper-author"] * 12)
     assert "64 bits" in cli.refusal("--metapaths", path) and "64 bits" in cli.refusal("--metapaths", path, "--describe")
+
+
+def test_redundancy_is_def_5():
+    graph, paths = random_graph(0, (30, 40, 9)), [tuple("aba"), tuple("aaa")]
+    a, b = (hagnn.path_counts(graph.edge_index_dict, graph.num_nodes, [path]).to_dense() > 0 for path in paths)
+    (line,) = [line for line in sizes.describe(PathCounter(graph), "a", paths) if line.startswith("redundancy")]
+    both = int((a & b).sum())
+    assert both and f"{both / int((a | b).sum()):.2%} of the union, {both / int(min(a.sum(), b.sum())):.2%} of" in line

@@ -5,6 +5,10 @@ import pytest
 from conftest import same_weights, write_tables
 
 import train
+from data import HeteroGraph
+from hagnn_tools import catalog
+from hagnn_tools.runs import new_nodes
+from hagnn_tools.tables import scaling
 
 N = 600
 KIND = np.random.default_rng(1).permutation(N) % 3
@@ -171,3 +175,25 @@ def test_msgcn_chooses_how_to_embed_new_nodes(cli, tmp_path):
         rows = cli.predict("--dataset", shops(tmp_path / "grown", **x), *flags.split()).splitlines()[401:]
         right[flags] = np.mean([row.split(",")[1] for row in rows] == WORDS[KIND][400:])
     assert right[""] > 0.8 > 0.6 > right["--new-nodes weighted"]
+
+
+def test_msgcn_takes_eq_13_where_that_validates_better(monkeypatch):
+    embed = new_nodes.embed
+
+    def spoilt(blueprint, weights, graph, method, important):
+        rows = embed(blueprint, weights, graph, method, important)
+        return {t: -x for t, x in rows.items()} if method == "forward" else rows
+
+    monkeypatch.setattr(new_nodes, "embed", spoilt)
+    assert train.train("toy", model="msgcn", epochs=30).preparation.method == "weighted"
+
+
+def test_a_category_needs_three_rows(tmp_path):
+    graph = catalog.load(str(shops(tmp_path, town=["two"] * 2 + ["three"] * 3 + ["many"] * (N - 5))))
+    assert graph.columns["shop"] == ["town=many", "town=three"]
+
+
+def test_a_normal_column_is_scaled_by_its_mean_and_deviation():
+    x = np.random.default_rng(0).normal(50, 7, size=(20_000, 1))
+    fitted = scaling.fit(HeteroGraph({"a": x}, {("a", "r", "a"): [[0], [1]]}), "a")
+    assert [*fitted.centre, *fitted.spread] == pytest.approx([50, 7], abs=0.35)

@@ -15,7 +15,9 @@ from sklearn.preprocessing import MultiLabelBinarizer, normalize
 import predict
 import train
 from data import HeteroGraph, split_nodes, toy_graph
-from hagnn_tools.tasks.classification import signs_of_trouble
+from hagnn_tools.settings import Config
+from hagnn_tools.tasks import baselines, decisions
+from hagnn_tools.tasks.classification import hide_half, signs_of_trouble
 
 
 def test_the_linear_baseline_is_a_logistic_regression_whatever_the_settings():
@@ -29,6 +31,52 @@ def test_the_linear_baseline_is_a_logistic_regression_whatever_the_settings():
     assert scores["majority class"]["accuracy"] == pytest.approx(2 / 3)
     for other in (dict(model="msgcn", preset="paper"), dict(features="ids")):
         assert train.train(graph, epochs=1, **other).report["baselines"] == scores
+
+
+@pytest.mark.parametrize("scale", [0.0, 3.0])
+def test_the_linear_baseline_takes_the_penalty_that_validates_best(scale, monkeypatch):
+    rng, y = np.random.default_rng(0), np.arange(600) % 2
+    x = rng.normal(size=(600, 200))
+    x[:, 0] += scale * y
+    graph = split_nodes(HeteroGraph({"a": x}, {("a", "r", "a"): [[0], [1]]}, "a", y), 0)
+    seen, scores, val = [], decisions.scores, graph.split["val"]
+    monkeypatch.setattr(decisions, "scores", lambda *a: (seen.append(scores(*a)["accuracy"]), scores(*a))[1])
+    p, _ = baselines.linear_model(graph, graph, False)
+    assert (p[val].argmax(1) == graph.y[val]).double().mean() == max(seen) > min(seen)
+
+
+def test_confidence_is_fitted_on_the_validation_nodes():
+    """The training nodes' feature tells their class, and the others' is right six times in ten."""
+    i = np.arange(900)
+    y, told = i % 2, np.where((i < 300) | (i % 10 < 6), i % 2, 1 - i % 2)
+    split = {"train": i < 300, "val": (i >= 300) & (i < 600), "test": i >= 600}
+    run = train.train(HeteroGraph({"a": np.eye(2)[told]}, {("a", "r", "a"): [i, i]}, "a", y, split), epochs=5)
+    assert np.mean([confidence for *_, confidence in run.predictions()]) == pytest.approx(0.6, abs=0.02)
+
+
+def test_certainty_is_that_of_the_least_certain_answer():
+    p = torch.tensor([[0.9, 0.4, 0.2], [0.7, 0.99, 0.1]])
+    assert decisions.certainty(p, p > 0.5).sigmoid().tolist() == pytest.approx([0.6, 0.7])
+
+
+def test_only_rare_labels_start_at_their_share():
+    i = np.arange(100)
+    y = np.c_[i >= 0, i < 30, i < 5]
+    graph = HeteroGraph({}, {("a", "r", "a"): [i, i]}, "a", y, {"train": i})
+    assert decisions.label_prior(graph, [0, 1, 2], Config()).sigmoid().tolist() == pytest.approx([0.5, 0.5, 0.05])
+
+
+def test_training_and_validation_nodes_are_the_last_to_be_hidden():
+    i = np.arange(100)
+    split = {"train": i < 30, "val": (i >= 30) & (i < 40), "test": i >= 40}
+    old, grown = hide_half(HeteroGraph({}, {("a", "r", "a"): [i, i]}, "a", i % 2, split), 0)
+    assert [len(old.split[part]) for part in split] == [30, 10, 10] and len(grown.split["test"]) == 50
+
+
+def test_the_saved_seed_is_the_one_that_validates_best(cli):
+    results = cli.train("--model", "msgcn", "--epochs", 3, "--runs", 4)
+    scores = [run["val"]["micro_f1"] for run in results["runs"]]
+    assert scores[results["saved_seed"]] == max(scores) > min(scores)
 
 
 def test_signs_of_trouble():

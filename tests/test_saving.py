@@ -150,6 +150,7 @@ def test_an_interrupt_in_python_saves_and_is_raised(tmp_path, monkeypatch, epoch
         train.train("toy", model="msgcn", epochs=4, runs=3, out=tmp_path)
     results = json.loads(files(tmp_path)["results.json"])
     assert results["interrupted"] and sum(len(run["history"]) for run in results["runs"]) == epochs_before
+    assert results["mean"] == results["runs"][0]["test"]  # a later seed that was cut off does not count
     assert len(Run.load(tmp_path).predictions()) == 300
 
 
