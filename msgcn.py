@@ -148,11 +148,11 @@ class MSGCN(nn.Module):
         self.nodes = ops.number_nodes(num_nodes)
         self.width = settings.hidden
         self.dropout = nn.Dropout(settings.dropout)
-        # Authors' code: all subgraphs share W⁽⁰⁾ and W⁽¹⁾, and both layers have a bias.
+        # Authors' code: all subgraphs share W⁽⁰⁾ and W⁽¹⁾, and the first layer has a bias.
         self.content = contents(x_dict, num_nodes, self.width)
         # Authors' code: it starts at random. From 0, most ReLUs can die on a dense graph, whose rows are all alike.
         self.bias = nn.Parameter(torch.empty(self.width).uniform_(-1, 1) / self.width**0.5)
-        self.W1 = nn.Linear(self.width, classes)
+        self.W1 = nn.Linear(self.width, classes, bias=False)  # a bias would outweigh Eq. 7's sum at low degrees
 
         self.groups = groups or edge_types(edge_index_dict, num_nodes)
         subgraphs = decompose(edge_index_dict, num_nodes, self.groups)

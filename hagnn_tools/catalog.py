@@ -44,8 +44,8 @@ def load(
     if name.lower() == "toy":
         return toy_graph()
     data_dir, path = Path(data_dir or data_folder()), Path(name).expanduser()
-    if name.lower() in DATASETS:
-        dataset = DATASETS[name.lower()]
+    dataset = DATASETS.get(name.lower())
+    if dataset:
         path = find(dataset.place, data_dir) or download(dataset, data_dir, say)
     elif not path.exists():
         path = find(name, data_dir) or path

@@ -5,6 +5,7 @@ import linecache
 import re
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
@@ -18,7 +19,7 @@ from hagnn_tools.settings import Basics, Beyond, BeyondHagnn, BeyondMsgcn, ForHa
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, description: str | None, epilog: str = "") -> None:
-        layout: Any = lambda prog: argparse.HelpFormatter(prog, max_help_position=36, width=120)  # noqa: E731
+        layout = partial(argparse.HelpFormatter, max_help_position=36, width=120)
         super().__init__(usage=argparse.SUPPRESS, description=description, epilog=epilog, formatter_class=layout)
 
     def error(self, message: str) -> NoReturn:

@@ -98,7 +98,7 @@ def refuse_idle_settings(changed: set[str], config: Config, graph: HeteroGraph) 
         ("stop_on", links or config.stop_on != "recall", '`task="link"` for recall'),
         ("near_negatives", links and config.negatives == "one", '`task="link"` and `negatives="one"`'),
         ("label", graph.files and not links, "a column to classify in CSV files"),
-        ("unit_logits", not links, "classes to predict"),
+        ("unit_logits output_bias", not links, "classes to predict"),
         ("positive_weight allow_empty", several and not links, "nodes with several labels"),
         ("prior", several or links, "links, or nodes with several labels"),
         ("label_smoothing", not (several or links), "nodes with one label"),

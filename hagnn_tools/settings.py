@@ -97,6 +97,7 @@ class BeyondMsgcn:
 
     content: Literal["random", "learned"] = "learned"  # for a type without features; random is Eq. 1's
     degree_shares: bool = False  # scale a node's weights in Eq. 7 to sum to 1
+    output_bias: bool = False  # a bias in the logits, after the fusion
     own_share: bool = True  # those shares count a self loop in each subgraph
 
 

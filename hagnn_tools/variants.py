@@ -5,6 +5,7 @@ Each variant wraps an equation, so the printed line still runs. A default run us
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import scipy.sparse as sp
 import torch
@@ -20,10 +21,9 @@ from hagnn_tools.settings import Config
 
 
 def in_use(config: Config) -> bool:
-    if config.model == "msgcn":
-        return config.degree_shares
-    changes = config.max_neighbors, config.message_size, config.type_bias, config.unit_logits
-    return any(changes) or config.variant != "full" or config.delta != "softmax"
+    for_hagnn = config.max_neighbors or config.message_size or config.type_bias or config.unit_logits
+    for_msgcn = config.degree_shares or config.output_bias
+    return bool(for_hagnn or for_msgcn) or config.variant != "full" or config.delta != "softmax"
 
 
 def structural_weights(delta: Tensor, v: Tensor, num_nodes: int, form: str) -> Tensor:
@@ -133,9 +133,16 @@ class HAGNN(hagnn.HAGNN):
 class MSGCN(msgcn.MSGCN):
     settings: Config
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if self.settings.output_bias:
+            self.W1 = nn.Linear(self.width, self.W1.out_features)
+
     def weights(self, subgraphs: Sequence[Tensor]) -> Tensor:
         """Eq. 7 as shares of a node's total. With self loops, which Â has too, every subgraph gets a share."""
-        if self.settings.own_share and self.settings.fusion == "degree":
+        if not self.settings.degree_shares or self.settings.fusion != "degree":
+            return super().weights(subgraphs)
+        if self.settings.own_share:
             subgraphs = list(map(ops.with_self_loops, subgraphs))
         w = super().weights(subgraphs)
         return w / w.sum(0)

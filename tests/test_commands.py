@@ -124,7 +124,7 @@ def test_stopping_on_the_score():
         ({"model": "msgcn", "degree_shares": True}, "own_share=False"),
         ({"link": "writes", "negatives": "one"}, "near_negatives=.7 seed=1 negatives='all'"),
         ({"several": True}, "positive_weight=5 features='target'"),
-        ({"model": "msgcn", "features": "target"}, "content='random'"),
+        ({"model": "msgcn", "features": "target"}, "content='random' output_bias=True"),
     ],
 )
 def test_every_option_reaches_the_training(base, changes):

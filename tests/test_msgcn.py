@@ -52,7 +52,7 @@ def test_model_matches_the_paper(fusion, shares, merged):
             w = [x / sum(w) if any(w) else 1 / len(w) for x in w]
         want.append(sum(w_i * Z_i[v] for w_i, Z_i in zip(w, Z, strict=True)))
         totals.append(sum(w))
-    want = torch.stack(want) / np.mean(totals) + model.W1.bias
+    want = torch.stack(want) / np.mean(totals)
     assert_same_with_gradients(model(nodes), want[nodes], list(model.parameters()))
 
 

@@ -10,7 +10,7 @@ import hagnn
 import msgcn
 
 # tests/test_fast_path.py says how to renew these.
-DIGESTS = {graph_ops: "bcd193a583272660", hagnn: "bc19600a1b95eb64", msgcn: "f2e8410bd8e2b514"}
+DIGESTS = {graph_ops: "bcd193a583272660", hagnn: "bc19600a1b95eb64", msgcn: "aa70a2fd15931df6"}
 
 
 def digest(source: str) -> str:

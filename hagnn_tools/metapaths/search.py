@@ -18,7 +18,8 @@ EDGE_BUDGET = 12e6  # fused edges that `choose` may spend on all types
 CANDIDATES = 40  # paths tried for each type
 SPARSE = 30  # a path with fewer neighbours a node is strong, one with more is weak
 CHEAP = 5  # a path with more times the graph's own edges must show its worth on the labels
-NEARLY_ALL, REDUNDANT = 0.45, 0.6  # shares of all pairs among the nodes it reaches, and of shared edges (Def. 5)
+NEARLY_ALL = 0.45  # of all pairs among the nodes that a path reaches
+REDUNDANT = 0.6  # the share of edges that two paths have in common (Def. 5)
 
 
 @dataclass

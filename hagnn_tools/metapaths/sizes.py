@@ -14,7 +14,8 @@ from hagnn_tools.metapaths.counts import PathCounter
 from hagnn_tools.metapaths.text import spell
 from hagnn_tools.settings import Config
 
-BYTES_PER_EDGE, PLAIN_BYTES_PER_EDGE = 40, 250  # at the peak of a run, on each path
+BYTES_PER_EDGE = 40  # at the peak of a run
+PLAIN_BYTES_PER_EDGE = 250
 
 
 def free_memory() -> float:

@@ -87,9 +87,9 @@ class Blueprint:
         return model.eval()
 
     @torch.no_grad()
-    def vectors(self, model: Model, nodes: ops.Nodes = None) -> Tensor:
+    def vectors(self, model: Model) -> Tensor:
         """Each node's embedding, and then its class probabilities."""
         encoder = encoder_of(model.eval())
-        z = encoder.embed(nodes)
+        z = encoder.embed()
         logits = encoder.classify(z) + label_prior(self.graph, self.classes, self.config)
         return torch.cat([z.cpu(), probabilities(logits, self.graph, self.classes)], 1)

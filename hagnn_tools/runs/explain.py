@@ -1,7 +1,7 @@
 """`predict.py --explain`: what one node's prediction rests on."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ def find_node(graph: HeteroGraph, first_type: str, name: str) -> tuple[str, int]
     named = [(t, rest) for t in graph.num_nodes if t.lower() == kind.lower()]
     tries = [(first_type, name), *named, *((t, name) for t in graph.num_nodes)]
     for t, node in tries:
-        if node in graph.node_ids(t):
+        with suppress(ValueError):
             return t, graph.node_ids(t).index(node)
     for t, node in tries:
         fits = [i for i, own in enumerate(graph.names.get(t, ())) if own and own.casefold() == node.casefold()]

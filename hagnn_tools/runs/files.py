@@ -11,9 +11,11 @@ from typing import IO
 
 from data import InputError
 
-MODEL_FILES, PREDICTION_FILES = ("model.pt", "results.json"), ("predictions.csv", "embeddings.npz")
+MODEL_FILES = ("model.pt", "results.json")
+PREDICTION_FILES = ("predictions.csv", "embeddings.npz")
 OUTPUT_FILES = MODEL_FILES + PREDICTION_FILES
-PARTIAL, WHOLE = ".partial", ".whole"  # the new files' folder, while they are written and once all are
+PARTIAL = ".partial"  # the new files' folder, while they are written
+WHOLE = ".whole"  # and once all are
 Writers = Mapping[str, Callable[[IO[bytes]], object]]  # for each file's name, what writes it
 
 

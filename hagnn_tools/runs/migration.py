@@ -56,6 +56,7 @@ def from_format_2(saved: Saved) -> None:
             saved["weights"][name] = msgcn.random_content(n, (config["seed"], i)) @ saved["weights"][name]
     if config["model"] == "msgcn":
         saved["weights"][prefix + "mean_degree"] = torch.tensor(1.0)
+        config["output_bias"] = True
     config.pop("row_normalize", None)
     config.update(content="learned", allow_empty=True, prior=False, penalty=0.0)
     config["scale"] = config["scale"].replace("columns", "standard")

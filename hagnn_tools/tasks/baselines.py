@@ -35,7 +35,7 @@ def _inputs(graph: HeteroGraph, known: HeteroGraph) -> tuple[sp.csr_array, np.nd
 
 def linear_model(graph: HeteroGraph, known: HeteroGraph, allow_empty: bool) -> tuple[Tensor, list[str]]:
     """Logistic regression, with the L2 penalty that validates best. Gives its probabilities and its main sources."""
-    train, val = graph.split["train"], graph.split["val"]
+    train, val, _ = graph.split.values()
     X, sources = _inputs(graph, known)
     used = np.flatnonzero(np.bincount(X[train.numpy()].indices))  # the other columns' weights would stay at 0
     X = X[:, used]

@@ -24,7 +24,7 @@ class Classification:
         self.scored = self.whole
         self.config = config
         self.types = [graph.target]
-        parts = self.graph.split["train"], self.graph.split["val"]
+        *parts, _ = self.graph.split.values()  # train and val
         # A class that only test nodes have gets no logit, or it would change the weights.
         self.classes = self.graph.label_rows(torch.cat(parts)).any(0).nonzero()[:, 0].tolist()
         self.prior = decisions.label_prior(self.graph, self.classes, config)

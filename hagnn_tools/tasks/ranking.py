@@ -11,7 +11,8 @@ from torch import Tensor
 from hagnn_tools.fast.products import Matrix
 from hagnn_tools.shell import Progress
 
-TOP, GROUP = 10, 64  # tails listed for each head; tails that share a maximum
+TOP = 10  # tails listed for each head
+GROUP = 64  # tails that share a maximum
 Scorer = Callable[[np.ndarray], Tensor]  # from some heads to their scores for all tails: (heads, tails)
 
 
