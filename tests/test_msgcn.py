@@ -26,7 +26,7 @@ from hagnn_tools.tasks.classification import hide_half
 def test_model_matches_the_paper(fusion, shares, merged):
     graph, nodes = random_graph(3), torch.tensor([6, 2, 17, 9])
     groups = [list(graph.edge_index_dict)] if merged else [[r] for r in graph.edge_index_dict]
-    settings, kind = Config(hidden=5, fusion=fusion), variants.MSGCN if shares else msgcn.MSGCN
+    settings, kind = Config(hidden=5, fusion=fusion, degree_shares=shares), variants.MSGCN if shares else msgcn.MSGCN
     model = kind(graph.x_dict, graph.edge_index_dict, graph.num_nodes, 3, settings, groups).double().eval()
     model.bias.data.normal_()
     contents = [graph.x_dict["a"], graph.x_dict["b"], msgcn.random_content(4, zlib.crc32(b"c"))]

@@ -113,7 +113,8 @@ class MSGCN(msgcn.MSGCN):
             alone += np.where(touched, 0, w)
         self.first = sp.vstack(first, "csr", np.float32)
         self.second = sp.hstack([sp.diags_array(alone, format="csc"), *second], "csr", np.float32)
-        self.plans, self.all = Plans(), torch.arange(n)
+        self.plans = Plans()
+        self.all = torch.arange(n)
 
     def needed_rows(self, nodes: np.ndarray) -> tuple[Matrix, Matrix]:
         second = self.second[nodes]

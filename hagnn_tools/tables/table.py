@@ -54,7 +54,8 @@ class Table:
     """`header` has each column's name, in lower case, and `lines` each row's line in the file."""
 
     def __init__(self, file: File, notes: list[str]) -> None:
-        self.file, self.notes = file, notes
+        self.file = file
+        self.notes = notes
         self.separator = _separator(file)
         rows = _rows(file, self.separator)
         top = list(islice(rows, 6))

@@ -86,7 +86,8 @@ class LinkPrediction:
                 f"{graph.files[relation]}: the column {graph.marked[relation]!r} would be ignored, since every row is "
                 "a link and the split is drawn. Keep only the rows that are links to learn from, and remove the column"
             )
-        self.config, self.relation = config, relation
+        self.config = config
+        self.relation = relation
         self.loss = hagnn.link_loss
         self.types = list(relation[::2])
         # Each part has its own random numbers, so that nothing about the test reaches training.
@@ -153,7 +154,9 @@ class LinkPrediction:
     def heads_of(self, truth: sp.csr_array, effort: int) -> np.ndarray:
         """The heads with such links, or a sample of them that keeps the cost in proportion to the graph."""
         heads = np.random.default_rng(0).permutation(np.flatnonzero(truth.sum(1)))
-        return heads[: np.clip(effort * (2**19 + self.train.nnz) // truth.shape[1], 256, 2**14)]
+        size = 2**19 + self.train.nnz
+        # A head costs the model a score for every tail, and the cosine a pass over every link.
+        return heads[: max(256, min(effort * size // truth.shape[1], 2**33 // size))]
 
     def validate(self, model: Any) -> tuple[float, metrics.Scores]:
         z_head, z_tail = model.ends()
