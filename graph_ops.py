@@ -64,7 +64,8 @@ def weighted_sum(weights: Tensor, z: Tensor, graph: Graph) -> Tensor:
 
 def sparse(index: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A matrix with these values at the places index (2, E). Values at one place add up."""
-    return torch.sparse_coo_tensor(index, values, shape, check_invariants=True).coalesce()
+    with warnings.catch_warnings(action="ignore"):  # torch 2.11 says that the checks are off, though they are on
+        return torch.sparse_coo_tensor(index, values, shape, check_invariants=True).coalesce()
 
 
 def binary(edges: Iterable[Tensor], *shape: int) -> Tensor:

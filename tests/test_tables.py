@@ -240,7 +240,7 @@ def test_train_takes_the_commands_flags(tmp_path):
     run = quick(graph, runs=np.int64(3), out=tmp_path / "run")
     assert [r["seed"] for r in run.results["runs"]] == [0, 1, 2] and run.config.dataset == ""
     assert run.report["val"]["micro_f1"] == max(r["val"]["micro_f1"] for r in run.results["runs"])
-    assert train.Run.load(tmp_path / "run").predictions() == run.predictions()
+    assert train.Run.load(tmp_path / "run", device="cpu").predictions() == run.predictions()
     faults = {
         "already holds": dict(out=tmp_path / "run"),
         "did you mean heads": dict(head=2),

@@ -10,7 +10,7 @@ import hagnn
 import msgcn
 
 # tests/test_fast_path.py says how to renew these.
-DIGESTS = {graph_ops: "bcd193a583272660", hagnn: "bc19600a1b95eb64", msgcn: "aa70a2fd15931df6"}
+DIGESTS = {graph_ops: "65cda661e8a911f0", hagnn: "bc19600a1b95eb64", msgcn: "aa70a2fd15931df6"}
 
 
 def digest(source: str) -> str:

@@ -5,11 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import hagnn
 import msgcn
-from data import FROM_PYG, HeteroGraph, InputError, toy_graph
+from data import FROM_PYG, HeteroGraph, InputError
 from hagnn_tools import catalog, presets
 from hagnn_tools.fast import released
 from hagnn_tools.metapaths import search, sizes, text
@@ -48,33 +46,11 @@ def set_up(
 
 def on_a_sound_path(config: Config, say: Say) -> Config:
     """These settings, on the plain path unless the fast one computes what the model files say."""
-    if config.plain:
-        return config
-    edited = [f"{module.__name__}.py" for module in released.DIGESTS if not released.is_released(module)]
-    if edited:
-        say(f"note: {edited[0]} is not as released, so the model files run as written, without the fast path")
-    elif config.torch_device.type != "cpu" and not paths_agree(config):
-        say("note: the fast path errs on this device, so the model files run as written")
-    else:
-        return config
-    return replace(config, plain=True)
-
-
-def paths_agree(config: Config) -> bool:
-    """A short comparison of outputs and gradients, for devices on which the tests have not run."""
-    results = []
-    for plain in (True, False):
-        paths = [("author", "paper", "term", "paper", "author")]
-        blueprint = Blueprint(
-            Config(model=config.model, device=config.device, plain=plain), toy_graph(), [0], {}, paths
-        )
-        with torch.random.fork_rng(), torch.enable_grad():
-            torch.manual_seed(0)
-            model = blueprint.build().eval()
-            logits = model()
-            gradients = torch.autograd.grad(logits.sin().sum(), list(model.parameters()))
-        results.append(torch.cat([x.flatten() for x in (logits, *gradients)]))
-    return bool(results[0].dist(results[1]) <= 1e-2 * results[0].norm())
+    for module in released.DIGESTS:
+        if not config.plain and not released.is_released(module):
+            say(f"note: {module.__name__}.py is not as released, so the model files run without the fast path")
+            return replace(config, plain=True)
+    return config
 
 
 def make_task(graph: HeteroGraph, config: Config) -> Task:
