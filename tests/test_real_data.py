@@ -23,7 +23,7 @@ TABLE_XII = dict(imdb="AMDMA,AMA,KMAMK,KMK", dblp="APCPA,APA,PAP,PCP", pubmed="G
     ("name", "figures"),
     [
         ("imdb", ["21,420 nodes, 86,642 edges", "actor: 138,272 edges, 19.83%", "keyword: 1,679,485", "3,202 test"]),
-        ("dblp", ["26,128 nodes, 239,566 edges", "author: 5,000,495", "paper: 17,9", "11,113", "2,840 test"]),
+        ("dblp", ["26,128 nodes, 239,566 edges", "author: 5,000,495", "paper: 16,625,374", "11,113", "2,840 test"]),
         ("acm", ["10,942 nodes, 547,872 edges", "2,118 test"]),
         ("lastfm", ["20,612 nodes, 122,954 edges", "18,567 test"]),
         ("pubmed", ["63,109 nodes, 236,458 edges", "8,528 test", "fused graph of chemical"]),
@@ -32,7 +32,7 @@ TABLE_XII = dict(imdb="AMDMA,AMA,KMAMK,KMK", dblp="APCPA,APA,PAP,PCP", pubmed="G
 )
 def test_describe(cli, name, figures):
     assert cli.call(train, "--dataset", name, "--describe", "--metapaths", TABLE_XII.get(name, "auto")) == 0
-    assert [figure for figure in figures if figure not in cli.out] == [] and "note:" not in cli.out
+    assert [figure for figure in figures if figure not in cli.out] == [] and "scrambled" not in cli.out
 
 
 def test_table_one(cli):

@@ -34,7 +34,7 @@ def _inputs(graph: HeteroGraph, known: HeteroGraph) -> tuple[sp.csr_array, np.nd
 
 
 def linear_model(graph: HeteroGraph, known: HeteroGraph, allow_empty: bool) -> tuple[Tensor, list[str]]:
-    """Logistic regression, with the L2 penalty that validates best. Gives its probabilities and its main sources."""
+    """Logistic regression, with the inputs and L2 penalty that validate best. Gives probabilities and main sources."""
     train, val, _ = graph.split.values()
     X, sources = _inputs(graph, known)
     used = np.flatnonzero(np.bincount(X[train.numpy()].indices))  # the other columns' weights would stay at 0
@@ -44,10 +44,12 @@ def linear_model(graph: HeteroGraph, known: HeteroGraph, allow_empty: bool) -> t
     criterion = F.cross_entropy if graph.one_label else F.binary_cross_entropy_with_logits
 
     def loss() -> Tensor:
-        return (criterion(inputs @ W, y, reduction="sum") + penalty * W[1:].square().sum() / 2) / len(y)
+        return (criterion(inputs @ (W * read), y, reduction="sum") + penalty * W[1:].square().sum() / 2) / len(y)
 
     fits = []
-    for penalty in (10.0, 1.0, 0.1, 0.01):  # noqa: B007 (`loss` reads it)
+    own = torch.tensor([[not source.startswith("relation")] for source in sources[used]])
+    # Each fit starts from the last. The first leaves out the neighbours, which a few labels can overfit.
+    for read, penalty in ((own, 0.1), (1, 10.0), (1, 1.0), (1, 0.1), (1, 0.01)):  # noqa: B007 (`loss` reads them)
         decisions.minimize(loss, W, 15)
         p = decisions.probabilities(torch.tensor(X @ W.detach().numpy()), graph, list(range(y.shape[1])))
         fits.append((decisions.scores(p[val], graph, val, allow_empty)["micro_f1"], p))
