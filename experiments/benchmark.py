@@ -146,7 +146,7 @@ def scale(lab: Lab) -> None:
     rows = []
     for name in lab.datasets("freebase/10", "freebase/4", "freebase", "rcdd", "trd"):
         lab.progress.say(f"timing a generated {name}")
-        settings = {"generated": "freebase/1000" if lab.quick else name, "epochs": 3}
+        settings = {"generated": "freebase/200" if lab.quick else name, "epochs": 3}
         m = lab.kept(("scale", settings), partial(measure, settings))
         rows.append(
             [

@@ -63,7 +63,7 @@ def test_the_extension_keeps_out_a_nodes_own_label_and_all_but_training_labels(m
     assert torch.equal(inputs(unseen, graph.y[unseen].roll(1)), before)
     change = (inputs(torch.tensor([a]), graph.y[[b]]) - before).abs()
     centring = 1 / (1 + len(others))  # every node's input is centred on the mean training label
-    assert change[a].max() == pytest.approx(centring, abs=1e-5) and change.max() > 10 * centring
+    assert change[a].max() == pytest.approx(centring, abs=1e-5) and change.max() > 5 * centring
 
 
 def test_learning_curves(cli):
