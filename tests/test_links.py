@@ -196,7 +196,7 @@ def test_every_reported_score_is_the_stated_one(tmp_path):
     graph = communities(300, each=12, size=60)
     graph.edge_index_dict["user", "returns", "item"] = communities(300, each=5, size=60).edge_index_dict[TAKES]
     train.train(graph, link="takes", epochs=15, device="cpu", out=tmp_path)
-    run = train.Run.load(tmp_path)
+    run = train.Run.load(tmp_path, device="cpu")
     task, report = LinkPrediction(graph, run.config), run.results["runs"][0]
     known, val, test = (links.toarray() for links in (task.train, task.val, task.test_links))
     users, items = (run.outputs(run.graph)[t][0] for t in ("user", "item"))
