@@ -109,13 +109,11 @@ def gpu(lab: Lab) -> None:
 
 
 def shops(lab: Lab) -> None:
-    """Default link runs on generated shops, which --datasets names by their links. The larger stops at epoch 60."""
+    """Default link runs on generated shops, which --datasets names by their links."""
     rows = []
     for links in lab.datasets("200000", "2000000"):
         for model in ("hagnn", "msgcn"):
-            settings: Any = {"generated": f"shop/{links}"} | ({"epochs": 60} if links == "2000000" else {})
-            if lab.quick:
-                settings = {"generated": "shop/2000", "epochs": 2}
+            settings: Any = {"generated": "shop/2000", "epochs": 2} if lab.quick else {"generated": f"shop/{links}"}
             m = lab.kept(("shops", settings, model), partial(measure, settings | {"model": model}, "set-up"))
             recalls = (m["test"], m["baselines"]["item-to-item cosine"], m["baselines"]["popularity"])
             times = f"{m['set-up']:.2f} s", f"{m['epoch']:.2f} s", m["epochs"], f"{m['whole']:.0f} s"
