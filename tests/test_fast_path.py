@@ -23,8 +23,8 @@ import predict
 import train
 from data import toy_graph
 from hagnn_tools import presets
+from hagnn_tools.fast import attention, released
 from hagnn_tools.fast import models as fast
-from hagnn_tools.fast import released
 from hagnn_tools.runs import planning
 from hagnn_tools.settings import Config
 
@@ -225,6 +225,19 @@ def test_default_runs_pass_through_the_line_under_every_equation(model, monkeypa
     missed = [text for line, text in equations.items() if line not in ran]
     # MSGCN's Eq. 6 is the fusion that its Eq. 7 replaces.
     assert len(equations) > 12 and missed == ["# Eq. 6: w_i = |E_i| / |E|"] * (model is msgcn)
+
+
+@pytest.mark.parametrize("model", ["hagnn", "msgcn"])
+def test_the_comparison_for_other_devices(model, monkeypatch):
+    assert planning.paths_agree(Config(model=model))
+    backward = attention._Attend.backward
+    monkeypatch.setattr(attention._Attend, "backward", staticmethod(lambda ctx, g: backward(ctx, 1.2 * g)))
+    monkeypatch.setattr(fast.MSGCN, "activate", lambda self, x: x + self.bias)
+    assert not planning.paths_agree(Config(model=model))
+    monkeypatch.setattr(planning, "paths_agree", lambda config: False)
+    assert not planning.on_a_sound_path(Config(device="cpu"), print).plain
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert planning.on_a_sound_path(Config(), print).plain
 
 
 @pytest.mark.parametrize("model", ["hagnn", "msgcn"])

@@ -145,7 +145,7 @@ class Dropout(nn.Dropout):
 
     def forward(self, x: Tensor) -> Tensor:
         cut = int(self.p * 256)
-        if not (self.training and 1 <= cut < 256 and x.device.type == "cpu" and len(x) >= 256):
+        if not (self.training and cut and x.device.type == "cpu" and len(x) >= 256):
             return super().forward(x)
         bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(x.numel() // 8 + 1)
         keep = torch.from_numpy((bits.view(np.uint8)[: x.numel()] >= cut).view(np.uint8)).view(x.shape)

@@ -20,10 +20,10 @@ def first_derivative_only() -> None:
         raise RuntimeError("the fast path has no second derivatives")
 
 
-def to_scipy(A: Tensor) -> sp.csr_array:
-    if not A.is_sparse:
-        return sp.csr_array(A.numpy())
-    return sp.csr_array((A.values().numpy(), tuple(A.indices().int().numpy())), A.shape)
+def to_scipy(A: ops.Array) -> sp.csr_array:
+    if isinstance(A, Tensor) and A.is_sparse:
+        return sp.csr_array((A.values().numpy(), tuple(A.indices().int().numpy())), A.shape)
+    return sp.csr_array(A)
 
 
 def matmul(x: Tensor, W: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ class Matrix(nn.Module):
 
     def __init__(self, matrix: ops.Array) -> None:
         super().__init__()
-        self.matrix = to_scipy(matrix) if isinstance(matrix, Tensor) else sp.csr_array(matrix)
+        self.matrix = to_scipy(matrix)
         self.dense = self.matrix.nnz > 0.3 * matrix.shape[0] * matrix.shape[1]  # where a dense product wins
         self.placed: dict[tuple, list[Tensor]] = {}
 

@@ -5,9 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import hagnn
 import msgcn
-from data import FROM_PYG, HeteroGraph, InputError
+from data import FROM_PYG, HeteroGraph, InputError, toy_graph
 from hagnn_tools import catalog, presets
 from hagnn_tools.fast import released
 from hagnn_tools.metapaths import search, sizes, text
@@ -46,11 +48,31 @@ def set_up(
 
 def on_a_sound_path(config: Config, say: Say) -> Config:
     """These settings, on the plain path unless the fast one computes what the model files say."""
-    for module in released.DIGESTS:
-        if not config.plain and not released.is_released(module):
-            say(f"note: {module.__name__}.py is not as released, so the model files run without the fast path")
-            return replace(config, plain=True)
-    return config
+    if config.plain:
+        return config
+    edited = [module.__name__ for module in released.DIGESTS if not released.is_released(module)]
+    if edited:
+        say(f"note: {edited[0]}.py is not as released, so the model files run without the fast path")
+    elif config.torch_device.type != "cpu" and not paths_agree(config):
+        say("note: the fast path errs on this device, so the model files run as written")
+    else:
+        return config
+    return replace(config, plain=True)
+
+
+def paths_agree(config: Config) -> bool:
+    """A short comparison on the GPU, until the tests have passed on one. A wrong logit shows in the gradients too."""
+    paths = [("author", "paper", "term", "paper", "author")]
+
+    def gradients(plain: bool) -> torch.Tensor:
+        torch.manual_seed(0)
+        model = Blueprint(Config(model=config.model, plain=plain), toy_graph(), [0], {}, paths).build().eval()
+        model().sin().sum().backward()
+        return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+    with torch.random.fork_rng(), torch.enable_grad():
+        want = gradients(plain=True)
+        return bool(gradients(plain=False).dist(want) <= 1e-2 * want.norm())
 
 
 def make_task(graph: HeteroGraph, config: Config) -> Task:

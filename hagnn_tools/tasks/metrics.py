@@ -1,6 +1,5 @@
 """Scores for classification, clustering and link prediction, as fractions of 1."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -60,8 +59,7 @@ def clustering_scores(y: np.ndarray, z: np.ndarray, k: int, seed: int) -> Scores
 
     # An embedding's length mostly tells how sure the model is, so only directions are compared.
     z = z.astype(float) / np.linalg.norm(z, axis=1, keepdims=True).clip(min=1e-30)
-    with warnings.catch_warnings(action="ignore"):  # about empty clusters, which the score will show
-        centres, _ = kmeans(z, min(k, len(z)), iter=10, seed=seed)
+    centres, _ = kmeans(z, min(k, len(z)), iter=10, seed=seed)
     clusters, _ = vq(z, centres)
     return {"nmi": nmi(y, clusters), "ari": ari(y, clusters)}
 
