@@ -67,8 +67,8 @@ def paths_agree(config: Config) -> bool:
     def gradients(plain: bool) -> torch.Tensor:
         torch.manual_seed(0)
         model = Blueprint(Config(model=config.model, plain=plain), toy_graph(), [0], {}, paths).build().eval()
-        model().sin().sum().backward()
-        return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+        found = torch.autograd.grad(model().sin().sum(), list(model.parameters()))
+        return torch.cat([gradient.flatten() for gradient in found])
 
     with torch.random.fork_rng(), torch.enable_grad():
         want = gradients(plain=True)
