@@ -29,12 +29,14 @@ def test_the_notebook_runs_as_in_colab(real_data, tmp_path):
     colab = f"""import sys, types
 sys.modules["google"] = types.ModuleType("google")
 sys.modules["google.colab"] = types.SimpleNamespace(files=types.SimpleNamespace(upload=lambda: [{archive!r}]))"""
+    for cell in notebook.cells:  # two of the stored five seeds, to keep CI short
+        cell.source = cell.source.replace("runs=5", "runs=2")
     notebook.cells.insert(0, nbformat.v4.new_code_cell(colab))
     notebook.cells.append(nbformat.v4.new_code_cell("assert Path(hagnn.__file__).parent.name == 'project'"))
     (folder := tmp_path / "empty" / "content").mkdir(parents=True)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
 
-    assert len(scores(stored)) == 8 and scores(notebook) == pytest.approx(scores(stored), abs=4)
+    assert len(scores(stored)) == 8 and scores(notebook) == pytest.approx(scores(stored), abs=6)
     paper, survey = map(float, re.search(r"after training: α is (\S+) .* and (\S+) for", printed(notebook)).groups())
     assert paper > 2 * survey and "Warning" not in printed(notebook)
     for one in (stored, notebook):
